@@ -1,0 +1,1 @@
+"""The forms that a distribution can take, and their validation."""

@@ -1,0 +1,137 @@
+"""Arithmetic on unevaluated sums `hi + lo`, which carry twice a float's precision.
+
+When Q is near P, the log-ratio is a tiny difference of large logarithms. These routines
+keep the digits that the subtraction needs, without float64, which accelerators lack.
+
+Two compiler freedoms shape the code. XLA regroups additions of constants, so `two_sum`
+orders its operands with a select. LLVM may fuse a product into the next addition, so no
+`hi` is ever a rounded product. Nothing here is differentiated.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
+
+
+class DoubleWord(NamedTuple):
+    """The number `hi + lo`, where `lo` is about a rounding error of `hi`."""
+
+    hi: Array
+    lo: Array
+
+
+def bits_of(x: Array) -> Array:
+    """The bits of `x`, as unsigned integers. XLA on CPU reads subnormal floats as 0."""
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def _clear_low_bits(x: Array, count: int) -> Array:
+    bits = bits_of(x)
+    return lax.bitcast_convert_type(bits & ~bits.dtype.type(2**count - 1), x.dtype)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    upper = _clear_low_bits(x, jnp.finfo(x.dtype).nmant // 2 + 1)
+    return upper, x - upper
+
+
+def _constant(value: Fraction, dtype: np.dtype) -> DoubleWord:
+    hi = dtype.type(value)
+    return DoubleWord(hi, dtype.type(value - Fraction(float(hi))))
+
+
+def horner(x: Array, coefficients: Sequence[float]) -> Array:
+    """The polynomial in `x` with these coefficients, lowest power first."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def two_sum(a: Array, b: Array) -> DoubleWord:
+    """`a + b`, exactly."""
+    total = a + b
+    ordered = abs(a) >= abs(b)
+    larger, smaller = jnp.where(ordered, a, b), jnp.where(ordered, b, a)
+    return DoubleWord(total, smaller - (total - larger))
+
+
+def two_product(a: Array, b: Array) -> DoubleWord:
+    """`a * b`, exactly: products of half-length numbers do not round."""
+    (a1, a2), (b1, b2) = _halves(jnp.asarray(a)), _halves(jnp.asarray(b))
+    first, second, third, last = a1 * b1, a1 * b2, a2 * b1, a2 * b2
+    total = first + (second + third + last)
+    return DoubleWord(total, (first - total) + second + third + last)
+
+
+def add(a: DoubleWord, b: DoubleWord) -> DoubleWord:
+    """`a + b`."""
+    total = two_sum(a.hi, b.hi)
+    return DoubleWord(total.hi, total.lo + (a.lo + b.lo))
+
+
+def multiply(a: DoubleWord, b: DoubleWord) -> DoubleWord:
+    """`a * b`."""
+    product = two_product(a.hi, b.hi)
+    return DoubleWord(product.hi, product.lo + (a.hi * b.lo + a.lo * b.hi))
+
+
+def divide(a: Array, b: DoubleWord) -> DoubleWord:
+    """`a / b`."""
+    # XLA may turn the division into a product; a bit operation stops that from fusing.
+    quotient = _clear_low_bits(a / b.hi, 1)
+    back = two_product(quotient, b.hi)
+    return DoubleWord(quotient, ((a - back.hi) - back.lo - quotient * b.lo) / b.hi)
+
+
+def split_exponent(x: Array) -> tuple[Array, Array]:
+    """`(m, k)` with `x = m * 2**k` and `1 <= m < 2`, for positive `x`, subnormals too."""
+    info = jnp.finfo(x.dtype)
+    bits = bits_of(x)
+    subnormal = bits < 2**info.nmant
+    # A subnormal's bits, read as an integer, count units of the smallest subnormal.
+    bits = jnp.where(subnormal, bits_of(bits.astype(x.dtype)), bits)
+    exponent = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
+    exponent = jnp.where(subnormal, exponent + (info.minexp - info.nmant), exponent)
+    one = bits.dtype.type((info.maxexp - 1) << info.nmant)
+    fraction = bits & bits.dtype.type(2**info.nmant - 1)
+    return lax.bitcast_convert_type(fraction | one, x.dtype), exponent
+
+
+def power_of_two(exponent: Array, dtype: np.dtype) -> Array:
+    """`2**exponent`, exactly; 0 below the normal range."""
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 2)
+    return lax.bitcast_convert_type(biased.astype(f"uint{info.bits}") << info.nmant, dtype)
+
+
+def log_ratio(x: Array, y: Array) -> DoubleWord:
+    """`log(x / y)` for positive `x` and `y`, subnormals too. Exactly 0 where they are equal."""
+    dtype = x.dtype
+    (mx, kx), (my, ky) = split_exponent(x), split_exponent(y)
+    above, below = mx > my * math.sqrt(2), my > mx * math.sqrt(2)
+    my = jnp.where(above, 2 * my, jnp.where(below, 0.5 * my, my))
+    octaves = (kx - ky + above.astype(jnp.int32) - below.astype(jnp.int32)).astype(dtype)
+
+    # log(mx/my) = 2s (1 + s²/3 + s⁴/5 + ...) with s = (mx - my)/(mx + my), so s² < 0.03.
+    # Only the first few terms are large enough for their rounding to matter.
+    exact_terms, terms = (3, 9) if dtype == jnp.float32 else (7, 19)
+    s = divide(mx - my, two_sum(mx, my))
+    square = multiply(s, s)
+    tail = square.hi * horner(square.hi, [2 / (2 * n + 1) for n in range(exact_terms, terms)])
+    series = DoubleWord(tail, jnp.zeros_like(tail))
+    for n in reversed(range(exact_terms)):
+        series = add(series, _constant(Fraction(2, 2 * n + 1), dtype))
+        series = multiply(series, square if n else s)
+
+    ln2 = _constant(_LN2, dtype)
+    whole = two_product(octaves, ln2.hi)
+    total = add(DoubleWord(whole.hi, whole.lo + octaves * ln2.lo), series)
+    return two_sum(total.hi, total.lo)

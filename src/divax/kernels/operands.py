@@ -1,0 +1,41 @@
+"""What every engine operation takes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.rows import Rows
+
+
+class Operands(NamedTuple):
+    """Arrays of one rank, with classes last, whose batch axes broadcast.
+
+    Attributes:
+        rows: P, and Q if the measure takes one.
+        keep: The rows that count, or `None` for all.
+        parameters: The measure's own numbers, one a row.
+    """
+
+    rows: tuple[Rows, ...]
+    keep: Array | None = None
+    parameters: tuple[Array, ...] = ()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of a result, less its class axis."""
+        return jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
+
+    def zeros(self, axis: ClassAxis, dtype: np.dtype) -> Array:
+        """Zeros for every class of every row, sharded and varying as the operands are."""
+        leaves = jax.tree.leaves(self)
+        classes = jnp.zeros_like(axis.index(leaves[0].ndim), dtype)
+        return jnp.zeros_like(sum((jnp.zeros_like(leaf, dtype) for leaf in leaves), classes))
+
+    def finish(self, x: Array) -> Array:
+        """`x` for every row, with 0 in the masked ones."""
+        x = x if self.keep is None else jnp.where(self.keep, x, 0)
+        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, (*self.batch_shape, 1)))

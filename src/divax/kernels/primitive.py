@@ -1,0 +1,155 @@
+"""One JAX primitive for operations that bring their own derivative and their own lowering.
+
+`custom_vjp` has no forward mode, and `custom_jvp` loses its rule in a Hessian through
+`scan`. A primitive has neither fault. This is the only file that uses JAX's lower-level
+`extend` and `interpreters` interfaces.
+
+Operands are a pytree of arrays of one rank, whose batch axes broadcast. So `vmap` only has
+to add a leading axis.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Tree = TypeVar("Tree")
+
+
+class Operation(Protocol[Tree]):
+    """A hashable description of a computation with a flat list of results.
+
+    An operation whose operands are `(fixed, arrays)` and that is linear in `arrays` may also
+    have a method `transpose(fixed, cotangents)`, which reverse mode then uses.
+    """
+
+    def sketch(self, operands: Tree) -> list[Array]:
+        """Arrays of the results' types. Only traced, never run."""
+
+    def evaluate(self, operands: Tree, platform: str | None) -> list[Array]:
+        """The results. `platform` is `None` if XLA will partition the program by itself."""
+
+    def differentiate(
+        self, operands: Tree, tangents: Tree
+    ) -> tuple[list[Array], Sequence[Array | None]]:
+        """The results and their tangents. On both sides, `None` stands for zero."""
+
+
+_primitive = Primitive("divax")
+_primitive.multiple_results = True
+
+
+def apply(operation: Operation[Tree], operands: Tree) -> list[Array]:
+    """Runs `operation` as a single step that composes with every JAX transform."""
+    leaves, tree = jax.tree.flatten(operands)
+    return list(_primitive.bind(*leaves, operation=operation, tree=tree))
+
+
+def jvp(
+    function: Callable[[Tree], list[Array]], operands: Tree, tangents: Tree
+) -> tuple[list[Array], list[Array]]:
+    """`jax.jvp` that spends nothing on operands whose tangent is `None`."""
+    leaves, tree = jax.tree.flatten_with_path(operands)
+    moving = dict(jax.tree.leaves_with_path(tangents))
+
+    def of_moving(*values: Array) -> list[Array]:
+        moved = dict(zip(moving, values, strict=True))
+        return function(tree.unflatten([moved.get(path, leaf) for path, leaf in leaves]))
+
+    primals = [leaf for path, leaf in leaves if path in moving]
+    results, result_tangents = jax.jvp(of_moving, primals, list(moving.values()))
+    return results, result_tangents
+
+
+@functools.partial(jax.jit, static_argnames=("operation", "tree"))
+def _compiled(*leaves: Array, operation: Operation[Any], tree: Any) -> list[Array]:
+    return apply(operation, tree.unflatten(leaves))
+
+
+def _run(*leaves: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        results: list[Array] = _compiled(*leaves, **params)
+    return results
+
+
+def _result_types(*types: Any, operation: Operation[Any], tree: Any) -> list[Any]:
+    # Tracing lets JAX work out the results' sharding and varying mesh axes.
+    sketch = jax.make_jaxpr(lambda *leaves: operation.sketch(tree.unflatten(leaves)))(*types)
+    return [result.update(weak_type=False) for result in sketch.out_avals]
+
+
+def _differentiate(
+    leaves: Sequence[Array], tangents: Sequence[Any], *, operation: Operation[Any], tree: Any
+) -> tuple[list[Array], list[Any]]:
+    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    results, result_tangents = operation.differentiate(
+        tree.unflatten(leaves), tree.unflatten(moving)
+    )
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if t is None else t
+        for result, t in zip(results, result_tangents, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *leaves: Any, operation: Any, tree: Any
+) -> list[Array | None]:
+    fixed, linear = tree.unflatten(leaves)
+    results = operation.transpose(fixed, [ad.instantiate_zeros(c) for c in cotangents])
+
+    def unbroadcast(result: Array, shape: tuple[int, ...]) -> Array:
+        shared = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]
+        return jnp.sum(result, shared, keepdims=True) if shared else result
+
+    return [None] * (len(leaves) - len(linear)) + [
+        unbroadcast(result, leaf.aval.shape) if ad.is_undefined_primal(leaf) else None
+        for result, leaf in zip(results, linear, strict=True)
+    ]
+
+
+def _batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int | None]]:
+    leaves = [
+        leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0)
+        for leaf, axis in zip(leaves, axes, strict=True)
+    ]
+    size = max((leaf.shape[0] for leaf in leaves), key=lambda size: size != 1)
+    results = _primitive.bind(*leaves, **params)
+    # A result that no mapped operand reaches has length 1 there, and is not mapped.
+    return (
+        [result if len(result) == size else result[0] for result in results],
+        [0 if len(result) == size else None for result in results],
+    )
+
+
+def _is_partitioned_by_xla(context: Any) -> bool:
+    """Whether a kernel call here would make XLA gather its operands onto every device."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        manual = set(context.manual_axes) | set(context.mesh.manual_axes)
+        return any(size > 1 and name not in manual for name, size in context.mesh.shape.items())
+    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+
+
+def _lower(
+    platform: str, context: Any, *values: Any, operation: Operation[Any], tree: Any
+) -> Sequence[Any]:
+    target = None if _is_partitioned_by_xla(context.module_context.axis_context) else platform
+    rule = mlir.lower_fun(lambda *leaves: operation.evaluate(tree.unflatten(leaves), target))
+    results: Sequence[Any] = rule(context, *values)
+    return results
+
+
+_primitive.def_impl(_run)
+_primitive.def_abstract_eval(_result_types)
+ad.primitive_jvps[_primitive] = _differentiate
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
+mlir.register_lowering(_primitive, functools.partial(_lower, "other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)

@@ -1,0 +1,54 @@
+"""What defines a measure, and the keywords that every measure takes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from divax.distributions.form import Form, Numbers, Problem
+from divax.kernels.backends import KERNELS
+from divax.kernels.class_axis import AxisName
+from divax.kernels.row_measure import RowMeasure
+
+Distribution = Form | Numbers
+Reduction = Literal["none", "sum", "mean"]
+Implementation = Literal["xla", "cpu", "gpu"] | None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A public measure.
+
+    Attributes:
+        name: The function's name, for error messages.
+        rows: Its mathematics on categorical forms, one entry for each result.
+        problems: Takes the parameters by name, and says which of their values are invalid.
+    """
+
+    name: str
+    rows: tuple[RowMeasure, ...]
+    problems: Callable[..., Iterable[Problem]] = lambda **parameters: ()
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords that shape the compiled program."""
+
+    axis: int = -1
+    reduction: Reduction = "none"
+    implementation: Implementation = None
+    axis_name: AxisName = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if hasattr(value, "aval"):
+                raise TypeError(f"{name} cannot be traced. Pass static_argnames={name!r} to jit.")
+        if self.reduction not in get_args(Reduction):
+            raise ValueError(
+                f"reduction={self.reduction!r} is unknown. Use 'none' for one value a row, "
+                "'sum', or 'mean' over the rows (which PyTorch calls 'batchmean')."
+            )
+        if self.implementation not in (None, "xla", *KERNELS):
+            raise ValueError(
+                f"implementation={self.implementation!r} is unknown. "
+                f"Use None for the best, or one of {['xla', *KERNELS]}."
+            )
