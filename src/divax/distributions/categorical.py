@@ -13,7 +13,7 @@ from jax import Array
 from divax.distributions.form import Form, Problem
 from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.double_word import bits_of
+from divax.kernels.double_word import is_nonzero
 from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, Rows, WeightRows
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
@@ -102,7 +102,7 @@ class Probabilities(_Dense):
 
 def _negative(x: Array) -> Array:
     """`x < 0`, for subnormals too."""
-    return jnp.signbit(x) & (bits_of(x) << 1 != 0) & ~jnp.isnan(x)
+    return jnp.signbit(x) & is_nonzero(x) & ~jnp.isnan(x)
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> L
     if 0 in classes.values():
         raise ValueError("The class axis has length 0. A distribution needs at least one class.")
     for name, form in forms.items():
-        others = [batches[other] for other in dense]
+        others = [forms[other].shape[:-1] for other in dense]
         # (n, 1) labels against (n, classes) logits would quietly give an (n, n) result.
         if isinstance(form, Labels) and any(_is_column(form.shape, batch) for batch in others):
             raise ValueError(

@@ -32,6 +32,14 @@ def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+def is_nonzero(x: Array) -> Array:
+    """`x != 0`, for subnormals too."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x != 0
+    # LLVM turns a test of all the bits but the sign back into a float comparison.
+    return (x != 0) | (bits_of(x) & (2 ** jnp.finfo(x.dtype).nmant - 1) != 0)
+
+
 def _clear_low_bits(x: Array, count: int) -> Array:
     bits = bits_of(x)
     return lax.bitcast_convert_type(bits & ~bits.dtype.type(2**count - 1), x.dtype)

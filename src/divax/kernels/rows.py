@@ -103,8 +103,7 @@ class WeightRows:
 
     def support(self, axis: ClassAxis) -> Array:
         """The classes with some weight."""
-        floating = jnp.issubdtype(self.values.dtype, jnp.floating)
-        present = (dw.bits_of(self.values) << 1 if floating else self.values) != 0
+        present = dw.is_nonzero(self.values)
         return present if self.option is None else present | (self.option != 0)
 
     def top(self, axis: ClassAxis, dtype: np.dtype) -> Array:
@@ -130,7 +129,7 @@ class WeightRows:
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
-        valid = (dw.bits_of(top) != 0) & ~jnp.signbit(top) & jnp.isfinite(top)
+        valid = dw.is_nonzero(top) & ~jnp.signbit(top) & jnp.isfinite(top)
         if self.normalised:
             valid &= abs(top * jnp.exp(log_sum) - 1) <= SUM_TOLERANCE + 1e-6
         return valid if self.option is None else valid & (self.option >= 0)

@@ -76,8 +76,10 @@ void SumKlAs(const Tile& tile, Pair& pair) {
     const Floats far_difference = prob - q.Probability(j);
     const Floats moment = prob * ratio, near_term = prob * curve;
     sum[0] += Abs(raw) < kKlSeriesRadius ? near_term : moment - far_difference;
-    sum[1] += Abs(raw) < kKlSeriesRadius ? moment - near_term : far_difference;
-    if constexpr (kInDetail) {
+    if constexpr (!kInDetail) {
+      sum[1] += moment;
+    } else {
+      sum[1] += Abs(raw) < kKlSeriesRadius ? moment - near_term : far_difference;
       log_ratio[j] = raw;
       sum[2] = p.weight[j] == dominant ? sum[2] : sum[2] + moment;
       largest = Max(Abs(gap), Max(Abs(ratio), largest));
@@ -86,8 +88,9 @@ void SumKlAs(const Tile& tile, Pair& pair) {
   pair.p.ahead = p_ahead;
   pair.q.ahead = q_ahead;
   pair.unsupported = tile.RowAny(widest == kInfinity);
-  pair.drift = sums[1];
-  pair.finite_kl = Max(Floats{}, sums[0] - 0.5f * sums[1] * sums[1]);
+  // The value alone takes a cheaper drift, whose error grows with KL: it matters only near 0.
+  pair.drift = kInDetail ? sums[1] : sums[0] < 1.f ? sums[1] - sums[0] : Floats{};
+  pair.finite_kl = Max(Floats{}, sums[0] - 0.5f * pair.drift * pair.drift);
   if constexpr (kInDetail) {
     pair.tail_log_ratio = sums[2];
     pair.identical = ~tile.RowAny(largest != 0.f);

@@ -40,9 +40,7 @@ INLINE void Normalise(const Tile& tile, Side& side, Make make) {
     if constexpr (kStoreHi) hi[j] = c.hi;
     if constexpr (kStoreLo) lo[j] = c.lo;
     // The top class's 1 stays out of the sum, or it would round a peaked row's tail away.
-    const Floats whole = c.weight >= 1.f ? c.weight : Floats{};
-    sum[0] += c.weight - whole;
-    sum[1] += whole;
+    AddApart(c.weight, 1.f, sum[0], sum[1]);
     if constexpr (kMean) sum[2] += c.weight * Max(c.hi - origin, Splat(kLowest));
   });
   side.ahead = ahead;

@@ -135,8 +135,9 @@ struct DoubleWord {
 };
 
 INLINE DoubleWord Split(Wide x) {
-  const Floats hi = Narrow(x);
-  return {hi, Narrow(Map([](Doubles a, Doubles b) { return a - b; }, x, Widen(hi)))};
+  // Rounds in the bits: GCC 12 drops a vector conversion to float and back.
+  const Wide hi = Map([](Doubles a) { return (Doubles)(((Longs)a + (1 << 28)) & -(1 << 29)); }, x);
+  return {Narrow(hi), Narrow(Map([](Doubles a, Doubles b) { return a - b; }, x, hi))};
 }
 
 // a - b, exactly. Never build this with -ffast-math, which would delete the error term.
@@ -153,8 +154,21 @@ INLINE Vector Horner(Vector, Scalar last) { return last - Vector{}; }
 template <typename Vector, typename Scalar, typename... Rest>
 INLINE Vector Horner(Vector x, Scalar first, Rest... rest) { return Horner(x, rest...) * x + first; }
 
-// exp(x) for x <= 0: exactly 1 at 0, 0 below the normal range, NaN for NaN.
+// exp(x) for x <= 88: exactly 1 at 0, 0 below the normal range, NaN for NaN.
 INLINE Floats Exp(Floats x) {
+#if defined(__AVX512F__)
+  constexpr float kRound = 786432.f;  // Adding 1.5 * 2^19 rounds to a sixteenth.
+  const Floats kPowers = {1.00000000f, 1.04427378f, 1.09050773f, 1.13878863f,
+                          1.18920712f, 1.24185781f, 1.29683955f, 1.35425555f,
+                          1.41421356f, 1.47682615f, 1.54221083f, 1.61049033f,
+                          1.68179283f, 1.75625216f, 1.83400809f, 1.91520656f};  // 2^(i/16)
+  const Floats rounded = x * 1.44269504f + kRound;
+  const Floats n = rounded - kRound;
+  const Floats r = _mm512_fnmadd_ps(n, Splat(0.693147181f), x);
+  const Floats y = _mm512_permutexvar_ps((__m512i)rounded, kPowers) *
+                   Horner(r, 1.f, 1.f, 0.500016f, 0.166667f);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(-87.f), _CMP_NLT_UQ), y, n);
+#else
   constexpr float kRound = 12582912.f;  // Adding 1.5 * 2^23 rounds to an integer.
   const Floats rounded = x * 1.44269504f + kRound;
   const Floats n = rounded - kRound;
@@ -162,10 +176,20 @@ INLINE Floats Exp(Floats x) {
   // A minimax fit on |r| <= ln(2)/2.
   const Floats y = Horner(r, 1.f, 1.f, 0.49999997f, 0.166665062f, 0.0416671373f, 0.0083690742f,
                           0.00138888729f);
+  return x < -87.f ? Floats{} : y * (Floats)(((Naturals)rounded + 127) << 23);
+#endif
+}
+
+// Adds `x` to `below` in the lanes where it is under `limit` or NaN, and to `reached` elsewhere.
+INLINE void AddApart(Floats x, float limit, Floats& below, Floats& reached) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, Splat(-87.f), _CMP_NLT_UQ), y, n);
+  const __mmask16 under = _mm512_cmp_ps_mask(x, Splat(limit), _CMP_NGE_UQ);
+  below = _mm512_mask_add_ps(below, under, below, x);
+  reached = _mm512_mask_add_ps(reached, _knot_mask16(under), reached, x);
 #else
-  return x < -87.f ? Floats{} : y * (Floats)((((Ints)rounded & 255) + 127 & 255) << 23);
+  const Floats whole = x >= limit ? x : Floats{};
+  below += x - whole;
+  reached += whole;
 #endif
 }
 

@@ -11,11 +11,11 @@
 namespace divax {
 namespace {
 
-// Reads one vector. Lanes beyond the end of the operand read as 0.
-template <typename Vector>
+// Reads one vector. If kChecked, lanes beyond the end of the operand read as 0.
+template <typename Vector, bool kChecked>
 INLINE Vector LoadRaw(const char* from, const char* end) {
   Vector x;
-  if (__builtin_expect(end - from >= int64_t{sizeof x}, 1)) {
+  if (!kChecked || __builtin_expect(end - from >= int64_t{sizeof x}, 1)) {
     std::memcpy(&x, from, sizeof x);
     return x;
   }
@@ -34,15 +34,15 @@ INLINE Ints ZeroExtend(Shorts x) {
 #endif
 }
 
-template <Storage storage>
+template <Storage storage, bool kChecked = true>
 INLINE Floats Load(const char* row, int64_t index, const char* end) {
   if constexpr (storage == Storage::kFloat32) {
-    return LoadRaw<Floats>(row + 4 * index, end);
+    return LoadRaw<Floats, kChecked>(row + 4 * index, end);
   } else if constexpr (storage == Storage::kBool) {
-    const Shorts flags = __builtin_convertvector(LoadRaw<Bytes>(row + index, end), Shorts);
+    const Shorts flags = __builtin_convertvector(LoadRaw<Bytes, kChecked>(row + index, end), Shorts);
     return (Floats)ZeroExtend(flags);
   } else {
-    const Ints bits = ZeroExtend(LoadRaw<Shorts>(row + 2 * index, end));
+    const Ints bits = ZeroExtend(LoadRaw<Shorts, kChecked>(row + 2 * index, end));
     if constexpr (storage == Storage::kBfloat16) return (Floats)(bits << 16);
     const Ints magnitude = bits & 0x7fff;
     const Ints rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
@@ -146,7 +146,8 @@ struct Tile {
     } else {
       const char* row = Row(operand, 0);
       const int64_t last = Vectors() - 1;
-      for (int64_t j = 0; j < last; ++j) use(j, Load<storage>(row, j * kLanes, end));
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < last; ++j) use(j, Load<storage, false>(row, j * kLanes, end));
       use(last, Classes(last) < int32_t(classes) ? Load<storage>(row, last * kLanes, end) : padding);
     }
   }

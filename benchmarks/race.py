@@ -1,0 +1,124 @@
+"""Times rivals in turn, so that a noisy machine slows all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import numpy as np
+
+Row = dict[str, Any]
+FLOOR = "floor"
+
+
+@dataclass
+class Entrant:
+    """A compiled call on fixed inputs. `run` waits for its result, and returns the values."""
+
+    run: Callable[[], Any]
+    temporary_bytes: int | None = None
+    compile_seconds: float | None = None
+
+
+def installed(package: str) -> bool:
+    """Whether an optional peer is present."""
+    return find_spec(package) is not None
+
+
+def jax_entrant(function: Callable[..., Any], *inputs: Any) -> Entrant:
+    """`function`, jitted."""
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*inputs).compile()
+    seconds = time.perf_counter() - start
+    return Entrant(
+        lambda: jax.tree.leaves(jax.block_until_ready(compiled(*inputs)))[0],
+        compiled.memory_analysis().temp_size_in_bytes,
+        seconds,
+    )
+
+
+def with_gradient(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """The per-row values, and the gradient of their mean in the last argument."""
+
+    def both(*inputs: jax.Array) -> Any:
+        def loss(last: jax.Array) -> tuple[jax.Array, jax.Array]:
+            values = function(*inputs[:-1], last)
+            return values.mean(), values
+
+        gradient, values = jax.grad(loss, has_aux=True)(inputs[-1])
+        return values, gradient
+
+    return both
+
+
+def torch_entrant(
+    function: Callable[..., Any], *inputs: jax.Array, gradient: bool, compiled: bool
+) -> Entrant:
+    """`function` of the same buffers in torch."""
+    import torch
+
+    tensors = [torch.from_dlpack(x) for x in inputs]
+    tensors = [x if x.is_floating_point() else x.long() for x in tensors]
+    tensors[-1].requires_grad_(gradient)
+
+    def with_mean(*arguments: Any) -> Any:
+        values = function(*arguments)
+        return values.detach(), values.mean() if gradient else None
+
+    if compiled:
+        torch.compiler.reset()  # Past a few shapes, it would silently stop compiling.
+    call = torch.compile(with_mean, dynamic=False) if compiled else with_mean
+
+    def run() -> Any:
+        values, loss = call(*tensors)
+        if gradient:
+            torch.autograd.grad(loss, tensors[-1])
+        if values.is_cuda:
+            torch.cuda.synchronize()
+        return values
+
+    start = time.perf_counter()
+    run()
+    return Entrant(run, compile_seconds=time.perf_counter() - start if compiled else None)
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """An entrant's values on the host."""
+    return np.asarray(values.float().cpu() if hasattr(values, "cpu") else values, np.float64)
+
+
+def race(
+    case: str,
+    entrants: Mapping[str, Entrant],
+    rounds: int,
+    error: Callable[[np.ndarray], float] | None = None,
+) -> list[Row]:
+    """One row of results for each entrant. `ratio` is its median time over the first's."""
+    errors = {}
+    for name, entrant in entrants.items():
+        values = entrant.run()
+        errors[name] = error(to_numpy(values)) if error and name != FLOOR else None
+    times: dict[str, list[float]] = {name: [] for name in entrants}
+    order = np.random.default_rng(0)
+    for _ in range(rounds):
+        for name in order.permutation(list(entrants)):
+            time.sleep(0.02)  # Lets the last entrant's threads stop spinning.
+            start = time.perf_counter()
+            entrants[name].run()
+            times[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    return [
+        {
+            "case": case,
+            "entrant": name,
+            "ms": 1e3 * medians[name],
+            "ratio": medians[name] / next(iter(medians.values())),
+            "temporary_mib": None if e.temporary_bytes is None else e.temporary_bytes / 2**20,
+            "compile_s": e.compile_seconds,
+            "error": errors[name],
+        }
+        for name, e in entrants.items()
+    ]

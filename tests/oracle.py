@@ -1,0 +1,165 @@
+"""The textbook formulas, in enough precision that they cannot go wrong.
+
+Small inputs are computed in 120-digit mpmath, and large ones in long double. divax's forms
+are used only as containers; none of its arithmetic is.
+"""
+
+import jax
+import mpmath
+import numpy as np
+
+import divax as dx
+
+mpmath.mp.dps = 120
+LARGEST_EXACT_INPUT = 4000
+
+
+def exact(x, large=None):
+    """`x` in high precision, with no rounding."""
+    x = np.asarray(x)
+    if x.dtype in (object, np.longdouble):
+        return x
+    if x.size > LARGEST_EXACT_INPUT if large is None else large:
+        return x.astype(np.float64).astype(np.longdouble)
+    x = x if x.dtype.kind in "iu" else x.astype(np.float64)
+    return np.array([mpmath.mpf(v) for v in x.ravel().tolist()], object).reshape(x.shape)
+
+
+def _elementwise(name):
+    def function(x):
+        x = np.asarray(x)
+        if x.dtype == object:
+            return np.asarray(np.frompyfunc(getattr(mpmath, name), 1, 1)(x), object)
+        return getattr(np, name)(x)
+
+    return function
+
+
+exp, log, sqrt = map(_elementwise, ("exp", "log", "sqrt"))
+
+
+def rounded(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def normalised(weights):
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def softmax(x):
+    weights = exp(x - x.max(-1, keepdims=True))
+    if weights.dtype != object:  # Underflow must not remove a class from the support.
+        weights = np.where(x > -np.inf, np.maximum(weights, np.finfo(x.dtype).tiny ** 0.9), 0)
+    return normalised(weights)
+
+
+def probabilities(form, beside=None, large=None, values=None):
+    """A form's probabilities, with `values` in place of its own if they are given.
+
+    Labels take their classes from the probabilities `beside` them.
+    """
+
+    def option(value, like):
+        # An option is an input too: divax reads it in the dtype that it computes in.
+        dtype = np.float64 if np.asarray(like).dtype == np.float64 else np.float32
+        return exact(np.asarray(value, dtype), large)[..., None]
+
+    if isinstance(form, dx.Labels):
+        large = beside.dtype != object
+        hot = exact(np.arange(beside.shape[-1]) == np.asarray(form.y)[..., None], large)
+        share = option(form.smoothing, form.smoothing if hasattr(form.smoothing, "dtype") else 0)
+        return (1 - share) * hot + share * normalised(exact(beside > 0, large))
+    given = form.x if isinstance(form, dx.Logits | dx.Counts) else form
+    values = given if values is None else values
+    large = np.size(values) > LARGEST_EXACT_INPUT if large is None else large
+    if isinstance(form, dx.Logits):
+        x = values if form.where is None else np.where(form.where, values, -np.inf)
+        return softmax(exact(x, large) / option(form.temperature, given))
+    if isinstance(form, dx.Counts):
+        return normalised(exact(values, large) + option(form.pseudocount, given))
+    return normalised(exact(values, large))
+
+
+def pair(p, q):
+    """The probabilities of two forms, at one precision and shape."""
+    sizes = [np.size(getattr(form, "x", getattr(form, "y", form))) for form in (p, q)]
+    large = max(sizes) > LARGEST_EXACT_INPUT
+    q = probabilities(q, large=large)
+    return np.broadcast_arrays(probabilities(p, q, large), q)
+
+
+def _log_or_zero(x):
+    return log(np.where(x > 0, x, x + 1))
+
+
+def _infinite_if_unsupported(value, p, q):
+    return np.where(((p > 0) & (q == 0)).any(-1), value + np.inf, value)
+
+
+def entropy(p):
+    return -(p * _log_or_zero(p)).sum(-1)
+
+
+def cross_entropy(p, q):
+    return _infinite_if_unsupported(-(p * _log_or_zero(q)).sum(-1), p, q)
+
+
+def kl_divergence(p, q):
+    return _infinite_if_unsupported((p * (_log_or_zero(p) - _log_or_zero(q))).sum(-1), p, q)
+
+
+def gradient(function, x):
+    """Central differences of a scalar function, with steps far below any float's precision."""
+    x = exact(x, large=False)
+    result = np.zeros(x.shape)
+    for index in np.ndindex(x.shape):
+        if mpmath.isinf(x[index]):
+            continue
+        step = mpmath.mpf(10) ** -50 * (abs(x[index]) or 1)
+        up, down = x.copy(), x.copy()
+        up[index] += step
+        down[index] -= step
+        result[index] = np.sum(function(up) - function(down)) / (2 * step)
+    return result
+
+
+def relative_error(actual, expected, floor=0.0):
+    """The largest relative error, with true values below `floor` judged against `floor`."""
+    actual, expected = np.broadcast_arrays(rounded(actual), rounded(expected))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        errors = abs(actual - expected) / np.maximum(abs(expected), floor)
+    return np.nan_to_num(np.where(actual == expected, 0, errors), nan=np.inf).max(initial=0)
+
+
+def gradient_error(actual, expected):
+    """The largest error of a row's gradient, relative to that gradient's norm."""
+    actual, expected = rounded(actual), rounded(expected)
+    norms = np.linalg.norm(expected, axis=-1)
+    errors = np.linalg.norm(actual - expected, axis=-1)
+    return np.max(errors / np.maximum(norms, np.finfo(float).tiny))
+
+
+def assert_gradients(ours, formula, inputs, wraps):
+    """Holds `ours` to the contract for gradients, in each row whose value it covers."""
+    forms = [wrap(x) for wrap, x in zip(wraps, inputs, strict=True)]
+    sides = [probabilities(form) for form in forms]
+    values = rounded(formula(*sides))
+
+    def total(inputs):
+        return ours(*(wrap(x) for wrap, x in zip(wraps, inputs, strict=True))).sum()
+
+    for index, actual in enumerate(jax.jit(jax.grad(total))(inputs)):
+        assert not np.isnan(actual).any()
+        linear = not isinstance(forms[index], dx.Logits)
+        for row in np.flatnonzero((values >= 1e-10) & (values < np.inf)):
+
+            def of_row(x, index=index, row=row):
+                moved = probabilities(forms[index], values=x)
+                return formula(*(moved if i == index else p[row] for i, p in enumerate(sides)))
+
+            x = inputs[index][row]
+            moves = (x > 0) if linear else (x > -1e8)
+            expected = np.where(moves, gradient(of_row, x), 0)
+            error = np.linalg.norm(np.where(moves, rounded(actual[row]), 0) - expected)
+            tolerance = 1e-4 if index == 1 else 1e-3
+            assert error <= tolerance * np.linalg.norm(expected) + 1e-30, (index, row)

@@ -1,0 +1,59 @@
+"""Rows on which the textbook formulas go wrong."""
+
+import numpy as np
+from scipy.special import softmax
+
+import divax as dx
+
+
+def hard_logits(classes, dtype=np.float32, seed=0):
+    """Two stacks of logits, one scenario a row."""
+    rng = np.random.default_rng(seed)
+    fine = 1e-5 if dtype == np.float64 else 1.0
+
+    def normal(scale):
+        return scale * rng.standard_normal(classes)
+
+    def bumped(x, by, at=0):
+        return x + by * (np.arange(classes) == at % classes)
+
+    base, flat = normal(3), np.zeros(classes)
+    peaked = bumped(normal(1), 18 + np.log(classes))
+    masked = np.arange(classes) % 3 == 1
+    lowest = np.finfo(dtype).min
+    pairs = [(base, base + normal(noise * fine)) for noise in (1e-4, 1e-3, 3e-2)]
+    pairs += [
+        (base, base + normal(1)),
+        (base, normal(10)),
+        (base - 107, base + 13.7 + normal(1e-4 * fine)),
+        (base + 1e4, base + 1e4 - 1e4 + normal(1e-2)),
+        (np.round(base) + 1e7, np.round(base) + normal(1e-4)),
+        (flat + 1e30, normal(1e-3)),
+        (normal(1e-3), normal(1e-3)),
+        (flat, bumped(flat, 0.02)),
+        (bumped(flat, 0.011), bumped(normal(2e-5), 1e-3)),
+        (peaked, peaked + normal(0.5)),
+        (peaked, bumped(peaked, 1.501)),
+        (peaked, bumped(peaked, -1.501)),
+        (peaked, base),
+        (base, peaked),
+        (peaked, np.roll(peaked, 1)),
+        (flat, bumped(flat, -110, at=1)),
+        (np.where(masked, -np.inf, base), base + normal(1)),
+    ]
+    for removed in (-np.inf, lowest, -1e9):
+        pairs.append(tuple(np.where(masked, removed, x) for x in (base, base + normal(1e-3))))
+    return tuple(np.array(side).astype(dtype) for side in zip(*pairs, strict=True))
+
+
+def as_form(kind, logits):
+    """Raw input of this kind for nearly the distribution of `logits`, and what wraps it."""
+    dtype, wide = logits.dtype, logits.astype(np.float64)
+    if kind == "logits":
+        return logits, dx.Logits
+    if kind == "tempered":
+        return (wide * 0.7).astype(dtype), lambda x: dx.Logits(x, temperature=0.7)
+    weights = np.maximum(softmax(wide, -1), np.where(wide > -1e8, 1e-30, 0))
+    if kind == "probabilities":
+        return (weights * 1.003).astype(dtype), lambda x: x
+    return (weights * 7e4).astype(dtype), dx.Counts
