@@ -1,6 +1,6 @@
 """Row measures against optax, distrax, torch and the floor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import optax
 import divax as dx
 from benchmarks.race import (
     FLOOR,
+    Function,
     Row,
     installed,
     jax_entrant,
@@ -20,7 +21,6 @@ from benchmarks.race import (
 )
 from tests import oracle
 
-Function = Callable[..., Any]
 CHECKED_ROWS = 16
 
 
@@ -109,7 +109,11 @@ TASKS = {
         lambda p: -(p * p.log()).sum(-1),
     ),
 }
-_FORMS: dict[str, Function] = {"logits": dx.Logits, "labels": dx.Labels, "probabilities": lambda x: x}
+_FORMS: dict[str, Function] = {
+    "logits": dx.Logits,
+    "labels": dx.Labels,
+    "probabilities": lambda x: x,
+}
 
 
 def make_inputs(forms: tuple[str, ...], shape: tuple[int, int], dtype: str) -> list[jax.Array]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+Function = Callable[..., Any]
 Row = dict[str, Any]
 FLOOR = "floor"
 

@@ -24,7 +24,9 @@ def expected_terms(p, q):
 
 def assert_values(p, q, implementation, tolerance=1e-5, floor=1e-10):
     actual = dx.decompose(p, q, implementation=implementation)
-    for name, value, expected in zip(MEASURES, actual, expected_terms(*oracle.pair(p, q)), strict=True):
+    for name, value, expected in zip(
+        MEASURES, actual, expected_terms(*oracle.pair(p, q)), strict=True
+    ):
         assert oracle.relative_error(value, expected, floor) <= tolerance, name
         assert (value >= 0).all()
 
@@ -113,7 +115,9 @@ def test_gradients_of_logits(measure, logits_implementation):
 
 
 @pytest.mark.parametrize("measure", MEASURES)
-@pytest.mark.parametrize("kinds", [("counts", "tempered"), ("tempered", "probabilities")], ids="-".join)
+@pytest.mark.parametrize(
+    "kinds", [("counts", "tempered"), ("tempered", "probabilities")], ids="-".join
+)
 def test_gradients_of_other_forms(measure, kinds, implementation):
     assert_gradients(measure, kinds, implementation)
 

@@ -147,14 +147,18 @@ def test_cross_entropy_has_its_true_slope_at_a_zero_target(implementation):
 def test_equal_inputs_give_zero_even_if_xla_folds_one_of_them():
     p = np.random.default_rng(0).dirichlet(np.ones(50), 3).astype(np.float32)
     for wrap in (plain, lambda x: dx.Logits(x, temperature=0.3)):
-        kl = jax.jit(lambda q, wrap=wrap: dx.kl_divergence(wrap(p[0]), wrap(q), implementation="xla"))
+        kl = jax.jit(
+            lambda q, wrap=wrap: dx.kl_divergence(wrap(p[0]), wrap(q), implementation="xla")
+        )
         assert kl(p)[0] == 0
 
 
 def test_constant_inputs_keep_their_accuracy():
     a = np.float32([0.3, -1.7, 2.1]) - 107
     b = a + np.float32([120, 120.0001, 120.0002])
-    actual = jax.jit(lambda b: dx.kl_divergence(dx.Logits(a), dx.Logits(b), implementation="xla"))(b)
+    actual = jax.jit(lambda b: dx.kl_divergence(dx.Logits(a), dx.Logits(b), implementation="xla"))(
+        b
+    )
     expected = oracle.kl_divergence(*oracle.pair(dx.Logits(a), dx.Logits(b)))
     assert oracle.relative_error(actual, expected) < 1e-5
 

@@ -4,13 +4,13 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax.distributions.form import Form, Problem
+from divax.distributions.form import Form, Numbers, Problem, real_array
 from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.double_word import is_nonzero
@@ -76,6 +76,8 @@ class _Dense(Categorical, ABC):
 class Probabilities(_Dense):
     """What a plain array stands for."""
 
+    event_ranks: ClassVar = {"x": 1}
+
     def __post_init__(self) -> None:
         self._convert("x")
 
@@ -98,6 +100,13 @@ class Probabilities(_Dense):
             f"are counts or weights, pass divax.Counts({name}); if {other[0]}, "
             f"divax.{other[1]}({name}); if the classes lie along another axis, set axis=.",
         )
+
+
+def as_form(distribution: Form | Numbers, name: str) -> Form:
+    """A plain array stands for probabilities."""
+    if isinstance(distribution, Form):
+        return distribution
+    return Probabilities(real_array(distribution, name))
 
 
 def _negative(x: Array) -> Array:
@@ -124,6 +133,7 @@ class Logits(_Dense):
 
     temperature: Any = 1.0
     where: Any = None
+    event_ranks: ClassVar = {"x": 1, "temperature": 0, "where": 1}
 
     def __post_init__(self) -> None:
         self._convert("x", "where", options=["temperature"])
@@ -186,6 +196,7 @@ class Counts(_Dense):
     """
 
     pseudocount: Any = 0.0
+    event_ranks: ClassVar = {"x": 1, "pseudocount": 0}
 
     def __post_init__(self) -> None:
         self._convert("x", options=["pseudocount"])
@@ -236,6 +247,7 @@ class Labels(Categorical):
     ignore: Any = None
     _: KW_ONLY
     classes: Any = None
+    event_ranks: ClassVar = {"y": 0, "smoothing": 0, "ignore": 0}
 
     def __post_init__(self) -> None:
         if isinstance(self.y, np.ndarray) and self.y.dtype.kind in "iu" and self.y.itemsize > 4:
@@ -267,7 +279,9 @@ class Labels(Categorical):
     def kept(self, layout: Layout) -> Array | None:
         if self.ignore is None:
             return None
-        return self._numbers(layout) != layout.per_row(_saturated(jnp.asarray(self.ignore)), "ignore")
+        return self._numbers(layout) != layout.per_row(
+            _saturated(jnp.asarray(self.ignore)), "ignore"
+        )
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         rows = self.rows(layout)

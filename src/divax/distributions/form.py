@@ -1,8 +1,9 @@
 """What all forms of distribution share: being immutable pytrees of real arrays."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,9 @@ class Form:
     by, and optimizers leave it alone. Give it as an array to trace or differentiate it.
     """
 
+    # For each field that can vary from row to row, how many of its last axes one row has.
+    event_ranks: ClassVar[dict[str, int]]
+
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
@@ -102,6 +106,33 @@ class Form:
         form = copy.copy(self)
         vars(form).update(numbers, _static=tuple(n for n in fields["_static"] if n not in numbers))
         return form
+
+    def _row_fields(self) -> dict[str, tuple[Array, int]]:
+        """Each array that has batch axes, and how many."""
+        arrays = {n: x for n in self.event_ranks if isinstance(x := getattr(self, n), Array)}
+        ranks = {name: x.ndim - self.event_ranks[name] for name, x in arrays.items()}
+        return {name: (arrays[name], rank) for name, rank in ranks.items() if rank > 0}
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the rows, when the classes are last."""
+        return jnp.broadcast_shapes(*(x.shape[:rank] for x, rank in self._row_fields().values()))
+
+    def row_reader(self, batch: tuple[int, ...]) -> Callable[[Array], Self]:
+        """A function from numbers of rows of the flattened `batch` to the form of those rows."""
+        flat = {
+            name: jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(
+                math.prod(batch), *x.shape[rank:]
+            )
+            for name, (x, rank) in self._row_fields().items()
+        }
+
+        def read(index: Array) -> Any:
+            form = copy.copy(self)
+            vars(form).update({name: x[index] for name, x in flat.items()})
+            return form
+
+        return read
 
     def option(self, name: str) -> Array | None:
         """An option as an array, or `None` if it has its default value."""

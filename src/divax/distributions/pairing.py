@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
+from jax import Array
 
 from divax.distributions.categorical import Categorical, Labels, Probabilities
 from divax.distributions.form import working_dtype
 from divax.distributions.layout import Layout, Shape, broadcast_shapes
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.views import sides_of, view_of
 
 
 def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> Layout:
@@ -85,3 +88,10 @@ def with_class_count(forms: Mapping[str, Categorical]) -> Mapping[str, Categoric
         return replace(form, y=numbers, ignore=-2, classes=2)
 
     return {name: renumbered(form) for name, form in labels.items()}
+
+
+def log_probabilities(form: Categorical) -> Array:
+    """A form's log-probabilities, with classes last and `-inf` off the support."""
+    layout = layout_of({"the distribution": form}, axis=-1)
+    (side,) = sides_of(view_of((form.rows(layout),), ClassAxis(layout.classes), layout.dtype, {}))
+    return jnp.where(side.support, side.log_prob, -jnp.inf)

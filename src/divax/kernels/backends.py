@@ -69,3 +69,9 @@ def choose_kernel(
             "Leave implementation=None to use the best one that can."
         )
     return kernel if obstacle is None else None
+
+
+def describe_implementations() -> str:
+    """Which implementations this installation has. Starts no backend."""
+    built = cpu.instruction_sets()
+    return f"xla, cpu ({built[-1]})" if built else "xla (no cpu kernel: built without a compiler)"

@@ -109,8 +109,8 @@ def _side_tangents(side: Side, tangent: Rows) -> dict[str, Array]:
         weight = side.prob * log_weight
     else:
         if tangent.option is not None:
-            is_labels = isinstance(rows, LabelRows)
-            change += tangent.option * (smoothing_direction(side, rows) if is_labels else 1)
+            direction = smoothing_direction(side, rows) if isinstance(rows, LabelRows) else 1
+            change += tangent.option * direction
         change *= side.unit
         extra["unit"] = -side.unit * axis.sum(change)
         inverse = jnp.exp(jnp.minimum(-side.log_prob, -np.log(jnp.finfo(side.dtype).tiny)))

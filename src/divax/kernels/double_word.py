@@ -37,7 +37,8 @@ def is_nonzero(x: Array) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x != 0
     # LLVM turns a test of all the bits but the sign back into a float comparison.
-    return (x != 0) | (bits_of(x) & (2 ** jnp.finfo(x.dtype).nmant - 1) != 0)
+    fraction: Array = bits_of(x) & (2 ** jnp.finfo(x.dtype).nmant - 1)
+    return (x != 0) | (fraction != 0)
 
 
 def _clear_low_bits(x: Array, count: int) -> Array:

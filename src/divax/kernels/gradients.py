@@ -64,7 +64,9 @@ class _Derivative:
     setting: Setting
     wrt: tuple[_Input, ...]
 
-    def combine(self, gradients: list[Array], operands: Operands, given: list[Array]) -> list[Array]:
+    def combine(
+        self, gradients: list[Array], operands: Operands, given: list[Array]
+    ) -> list[Array]:
         raise NotImplementedError
 
     def evaluate(self, arguments: _Arguments, platform: str | None) -> list[Array]:
@@ -104,7 +106,9 @@ class _Pushforward(_Derivative):
         zeros = operands.zeros(self.setting.axis, self.setting.dtype)
         return [self.setting.axis.sum(sum((t.astype(zeros.dtype) for t in tangents), zeros))]
 
-    def combine(self, gradients: list[Array], operands: Operands, given: list[Array]) -> list[Array]:
+    def combine(
+        self, gradients: list[Array], operands: Operands, given: list[Array]
+    ) -> list[Array]:
         axis, terms = self.setting.axis, []
         for wrt, gradient, tangent in zip(self.wrt, gradients, given, strict=True):
             # Whatever made a masked row or a removed class may have given it a NaN tangent.
@@ -115,7 +119,9 @@ class _Pushforward(_Derivative):
         return [functools.reduce(jnp.add, terms)]
 
     def transpose(self, operands: Operands, cotangents: list[Array]) -> list[Array]:
-        return primitive.apply(_Pullback(self.measure, self.setting, self.wrt), (operands, cotangents))
+        return primitive.apply(
+            _Pullback(self.measure, self.setting, self.wrt), (operands, cotangents)
+        )
 
 
 class _Pullback(_Derivative):
@@ -127,7 +133,9 @@ class _Pullback(_Derivative):
         gradients = [zeros if wrt.per_class else self.setting.axis.sum(zeros) for wrt in self.wrt]
         return self.combine(gradients, operands, [cotangent])
 
-    def combine(self, gradients: list[Array], operands: Operands, given: list[Array]) -> list[Array]:
+    def combine(
+        self, gradients: list[Array], operands: Operands, given: list[Array]
+    ) -> list[Array]:
         scaled = [gradient * operands.finish(given[0]) for gradient in gradients]
         return [
             x.astype(operands.rows[wrt.side].values.dtype) if wrt.per_class else x

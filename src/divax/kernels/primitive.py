@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-Tree = TypeVar("Tree")
+Tree = TypeVar("Tree", contravariant=True)
 
 
 class Operation(Protocol[Tree]):
@@ -54,6 +54,7 @@ def jvp(
     function: Callable[[Tree], list[Array]], operands: Tree, tangents: Tree
 ) -> tuple[list[Array], list[Array]]:
     """`jax.jvp` that spends nothing on operands whose tangent is `None`."""
+    tree: Any
     leaves, tree = jax.tree.flatten_with_path(operands)
     moving = dict(jax.tree.leaves_with_path(tangents))
 
@@ -106,7 +107,8 @@ def _transpose(
         shared = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]
         return jnp.sum(result, shared, keepdims=True) if shared else result
 
-    return [None] * (len(leaves) - len(linear)) + [
+    nothing: list[Array | None] = [None] * (len(leaves) - len(linear))
+    return nothing + [
         unbroadcast(result, leaf.aval.shape) if ad.is_undefined_primal(leaf) else None
         for result, leaf in zip(results, linear, strict=True)
     ]

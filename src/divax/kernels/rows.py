@@ -74,7 +74,9 @@ class LogitRows:
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
         finite = jnp.isfinite(top)
-        return finite if self.option is None else finite & (self.option > 0) & (self.option < jnp.inf)
+        return (
+            finite if self.option is None else finite & (self.option > 0) & (self.option < jnp.inf)
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -6,6 +6,7 @@ kernel has supplied it, so a formula pays only for what it uses.
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +121,7 @@ class Pair:
     @cached_property
     def identical(self) -> Array:
         """Whether the inputs are equal. XLA may round two copies of a sum differently."""
+        p_tree: Any
         (p, p_tree), (q, q_tree) = map(jax.tree.flatten, (self.p.rows, self.q.rows))
         differs = self.p.support != self.q.support
         if p_tree != q_tree or p[0].dtype != q[0].dtype:

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.distributions.categorical import Probabilities
-from divax.distributions.form import Form, Numbers, Problem, real_array
+from divax.distributions.categorical import as_form
+from divax.distributions.form import Numbers, Problem, real_array
 from divax.distributions.layout import Layout, fit_to_rows
 from divax.distributions.pairing import layout_of, with_class_count
 from divax.kernels.class_axis import ClassAxis
@@ -56,19 +56,12 @@ def evaluate(
     return results
 
 
-def as_form(distribution: Distribution, name: str) -> Form:
-    """A plain array stands for probabilities."""
-    if isinstance(distribution, Form):
-        return distribution
-    return Probabilities(real_array(distribution, name))
-
-
 def is_concrete(x: Array) -> bool:
     """Whether the value of `x` can be read now."""
     return not isinstance(x, jax.core.Tracer)
 
 
-def raise_first(problems: Iterator[Problem]) -> None:
+def raise_first(problems: Iterable[Problem]) -> None:
     """Raises the first problem that has a row, and says which row."""
     for rows, message in problems:
         if is_concrete(rows) and rows.any():
@@ -116,7 +109,7 @@ class _Call:
         if self.mask is not None and self.mask.dtype != bool:
             yield Problem(
                 (self.mask != 0) & (self.mask != 1),
-                "mask must hold booleans, or 0 and 1. To weight rows, multiply the unreduced result.",
+                "mask must hold booleans, or 0 and 1. To weight rows, multiply the result.",
             )
 
     def _in_kept_rows(self, rows: Array) -> Array:

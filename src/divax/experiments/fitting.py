@@ -1,0 +1,160 @@
+"""One compiled optimisation loop."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from divax.distributions.categorical import Categorical, Probabilities, as_form
+from divax.distributions.form import Form
+from divax.distributions.pairing import log_probabilities
+from divax.experiments.free import default_start, from_parameters, to_parameters
+from divax.measures.definition import Distribution
+from divax.measures.shannon import cross_entropy, decompose
+
+Objective = Callable[[Any, Any], Array]
+Model = Callable[[Any], Distribution]
+
+
+class History(NamedTuple):
+    """What was measured before the first step and after each: shape `(steps + 1, *batch)`."""
+
+    entropy: Array
+    cross_entropy: Array
+    kl_divergence: Array
+    objective: Array
+
+
+class Fit(NamedTuple):
+    """The outcome of `fit`.
+
+    Attributes:
+        q: The final Q: probabilities if it is categorical, and otherwise its form.
+        params: The final parameters.
+        converged: Whether `gradient` is within the tolerance and the objective is finite.
+        gradient: The largest entry of the final gradient, in magnitude. For free logits under
+            cross-entropy or KL, that is the largest `|q - p|`.
+        history: H(P), H(P, Q), KL(P‖Q) and the objective along the way.
+    """
+
+    q: Any
+    params: Any
+    converged: Array
+    gradient: Array
+    history: History
+
+
+@functools.cache
+def default_optimizer(steps: int, learning_rate: float = 0.3) -> optax.GradientTransformation:
+    """Adam, with a rate that decays to 0 and a short memory of past gradient sizes.
+
+    The decay stops Adam circling the optimum. The short memory keeps up the pace where P has
+    zeros, and the gradient shrinks exponentially.
+    """
+    return optax.adam(optax.cosine_decay_schedule(learning_rate, max(steps, 1)), b2=0.95)
+
+
+def fit(
+    p: Distribution,
+    objective: Objective = cross_entropy,
+    *,
+    init: Any = None,
+    model: Model | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+    tolerance: float = 1e-4,
+) -> Fit:
+    """Minimises `objective(p, q)` over Q, in one compiled loop.
+
+    Without a `model`, Q is free and each row of `p` is a problem with its own optimizer state.
+    With one, all rows share its parameters, and the mean of the objective is minimised.
+
+    Args:
+        p: The target, in any form, with classes last.
+        objective: Any measure, or any function of `(p, q)` with one value a row.
+        init: The first Q, in any form (uniform by default); or the first parameters of `model`.
+        model: A function from parameters to Q.
+        optimizer: Any optax optimizer, `optax.lbfgs()` included. See `default_optimizer`.
+        steps: The number of updates.
+        tolerance: The largest gradient entry that counts as converged.
+
+    Example:
+        >>> from divax.experiments import fit
+        >>> result = fit([0.6, 0.3, 0.1])
+        >>> print(result.converged, result.q.round(3))
+        True [0.6 0.3 0.1]
+    """
+    if steps < 0:
+        raise ValueError(f"steps must not be negative, but is {steps}.")
+    target = as_form(p, "p")
+    loop = _Loop(objective, default_optimizer(steps) if optimizer is None else optimizer, steps)
+    result: Fit
+    if model is None:
+        start = default_start(target) if init is None else as_form(init, "init")
+        # Raises on invalid values, which the compiled loop could only turn into NaN.
+        batch = decompose(target, start).entropy.shape
+        rows = jnp.arange(math.prod(batch))
+        parameters = jax.vmap(start.row_reader(batch))(rows)
+        result = _fit_rows(loop, type(start), batch, target, to_parameters(parameters), tolerance)
+    elif init is None:
+        raise ValueError("A model needs its first parameters. Pass them as init=.")
+    else:
+        decompose(target, model(init))
+        result = _fit(loop, model, target, init, tolerance)
+    return result
+
+
+class _Loop(NamedTuple):
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    steps: int
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _fit_rows(
+    loop: _Loop, kind: type[Form], batch: tuple[int, ...], p: Form, params: Any, tolerance: float
+) -> Fit:
+    read, model = p.row_reader(batch), functools.partial(from_parameters, kind)
+    rows = jnp.arange(math.prod(batch))
+    flat = jax.vmap(lambda row, start: _fit(loop, model, read(row), start, tolerance))(rows, params)
+    result: Fit = jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), flat)
+    return result._replace(history=jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), result.history))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fit(loop: _Loop, model: Model, form: Form, params: Any, tolerance: float) -> Fit:
+    p = form.x if isinstance(form, Probabilities) else form
+    optimizer = optax.with_extra_args_support(loop.optimizer)
+
+    def loss(params: Any) -> tuple[Array, Array]:
+        values = loop.objective(p, model(params))
+        return jnp.mean(values), values
+
+    # Each pass measures its parameters and proposes the next; the last proposal is dropped.
+    def step(carry: Any, _: None) -> tuple[Any, History]:
+        (params, state), _, _ = carry
+        (value, values), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes step counts with floats.
+            updates, state = optimizer.update(
+                gradient, state, params, value=value, grad=gradient, value_fn=lambda x: loss(x)[0]
+            )
+        size = optax.tree.max(jax.tree.map(jnp.abs, gradient))
+        proposal = optax.apply_updates(params, updates), state
+        return (proposal, params, size), History(*decompose(p, model(params)), values)
+
+    size = optax.tree.max(jax.tree.map(jnp.zeros_like, params))
+    first = ((params, optimizer.init(params)), params, size)
+    (_, params, size), history = jax.lax.scan(step, first, length=loop.steps + 1)
+    q = as_form(model(params), "q")
+    return Fit(
+        jnp.exp(log_probabilities(q)) if isinstance(q, Categorical) else q,
+        params,
+        (size <= tolerance) & jnp.isfinite(history.objective[-1]).all(),
+        size,
+        history,
+    )
