@@ -1,6 +1,7 @@
 """Races divax against its peers on the device that JAX finds, and writes a table and JSON."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -15,40 +16,56 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 import divax as dx
+from benchmarks.accuracy import check_accuracy
 from benchmarks.gpt2 import race_gpt2
-from benchmarks.measures import TASKS, race_task
+from benchmarks.measures import TASKS, implementations, race_task
 from benchmarks.overheads import race_eager_calls
 from benchmarks.race import Row, installed
 from divax.kernels.backends import describe_implementations
 
 CPU_SHAPES = ((1024, 50_257), (32_768, 1000), (1_048_576, 16))
+ACCELERATOR_SHAPES = ((8192, 128_256), (8192, 50_257))
+FAST_PEERS = ("optax", "torch.compile")
 
 
-def _kl(rounds: int) -> Iterator[Row]:
-    for shape in CPU_SHAPES:
-        yield from race_task("KL", shape, rounds, implementations=("xla",))
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
-def _other_measures(rounds: int) -> Iterator[Row]:
-    for name, shape in itertools.product(list(TASKS)[1:], CPU_SHAPES):
-        yield from race_task(name, shape, rounds, gradients=(False,))
+def _kl(seconds: float) -> Iterator[Row]:
+    if _on_cpu():
+        for shape in CPU_SHAPES:
+            yield from race_task("KL", shape, seconds, forced=("xla",))
+        return
+    kernels = tuple(implementations()[1:])
+    for shape, dtype in itertools.product(ACCELERATOR_SHAPES, ("float32", "bfloat16")):
+        yield from race_task("KL", shape, seconds, dtype=dtype, peers=FAST_PEERS, forced=kernels)
 
 
-def _other_shapes(rounds: int) -> Iterator[Row]:
-    peers = ("optax", "torch.compile")
-    yield from race_task("KL", (4, 262_144), rounds, peers=peers)
-    yield from race_task("KL", CPU_SHAPES[0], rounds, peers=peers, dtype="bfloat16")
-    yield from race_task("KL", (10_240, 50_257), min(rounds, 3), peers=peers)
+def _values(names: tuple[str, ...], seconds: float) -> Iterator[Row]:
+    for name, shape in itertools.product(
+        names, CPU_SHAPES if _on_cpu() else ACCELERATOR_SHAPES[1:]
+    ):
+        yield from race_task(name, shape, seconds, gradients=(False,))
 
 
-SUITES: dict[str, Callable[[int], Iterable[Row]]] = {
+def _other_shapes(seconds: float) -> Iterator[Row]:
+    yield from race_task("KL", (4, 262_144), seconds, peers=FAST_PEERS)
+    yield from race_task("KL", CPU_SHAPES[0], seconds, peers=FAST_PEERS, dtype="bfloat16")
+    yield from race_task("KL", (10_240, 50_257), seconds, peers=FAST_PEERS)
+
+
+_FROM_PROBABILITIES = ("soft CE", *(name for name in TASKS if "probabilities" in name))
+SUITES: dict[str, Callable[[float], Iterable[Row]]] = {
+    "accuracy": lambda _: check_accuracy(),
     "kl": _kl,
-    "measures": _other_measures,
+    "shannon": functools.partial(_values, ("label CE", "entropy")),
+    "probabilities": functools.partial(_values, _FROM_PROBABILITIES),
     "shapes": _other_shapes,
     "eager": race_eager_calls,
-    "gpt2": lambda rounds: race_gpt2(Path("data"), rounds),
+    "gpt2": lambda seconds: race_gpt2(Path("data"), seconds),
 }
-DEFAULT_SUITES = ["kl", "measures", "shapes", "eager"]
+DEFAULT_SUITES = ["accuracy", "kl", "shannon"]
 
 
 def _processor() -> str:
@@ -83,11 +100,11 @@ def _table(case: str, rows: list[Row]) -> str:
     return f"\n### {case}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def main() -> None:
-    """Runs the chosen suites, saving after each case."""
+def main() -> int:
+    """Runs the chosen suites, saving after each case. Returns 1 if an accuracy check failed."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="may be repeated")
-    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each entrant")
+    parser.add_argument("--seconds", type=float, default=2, help="spent timing each case")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write to")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
@@ -97,7 +114,7 @@ def main() -> None:
     print(text, end="")
     for suite in options.suite or DEFAULT_SUITES:
         for case, group in itertools.groupby(
-            SUITES[suite](options.rounds), lambda row: row["case"]
+            SUITES[suite](options.seconds), lambda row: row["case"]
         ):
             rows = list(group)
             results += rows
@@ -106,7 +123,8 @@ def main() -> None:
             (options.out / "benchmark.md").write_text(text, encoding="utf-8")
             report = json.dumps({"setting": setting, "results": results}, indent=1)
             (options.out / "benchmark.json").write_text(report)
+    return 0 if all(row.get("passed", True) for row in results) else 1
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -13,7 +13,7 @@ from benchmarks.race import Row, installed, jax_entrant, race, to_numpy, torch_e
 from tests import oracle
 
 
-def race_gpt2(folder: Path, rounds: int) -> Iterator[Row]:
+def race_gpt2(folder: Path, seconds: float) -> Iterator[Row]:
     """GPT-2 against its int8 copy and against distilgpt2."""
 
     def load(name: str) -> jax.Array:
@@ -33,6 +33,6 @@ def race_gpt2(folder: Path, rounds: int) -> Iterator[Row]:
             for name, compiled in (("torch", False), ("torch.compile", True)):
                 entrants[name] = torch_entrant(task.torch, a, b, gradient=False, compiled=compiled)
         case = f"gpt2 against {other}: mean KL {expected.mean():.3g}, least {expected.min():.2g}"
-        for row in race(case, entrants, rounds, lambda x, e=expected: oracle.relative_error(x, e)):
+        for row in race(case, entrants, seconds, lambda x, e=expected: oracle.relative_error(x, e)):
             errors = abs(to_numpy(entrants[row["entrant"]].run()) / expected - 1)
             yield row | {"rows_over_1e-5": int((errors > 1e-5).sum())}

@@ -19,6 +19,7 @@ from benchmarks.race import (
     torch_entrant,
     with_gradient,
 )
+from divax.kernels import cpu, gpu
 from tests import oracle
 
 CHECKED_ROWS = 16
@@ -116,6 +117,16 @@ _FORMS: dict[str, Function] = {
 }
 
 
+def implementations() -> list[str]:
+    """The implementations that run on this device."""
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return ["xla", "cpu"] if cpu.instruction_sets() else ["xla"]
+    hopper = device.platform == "gpu" and "NVIDIA" in device.device_kind
+    hopper = hopper and float(device.compute_capability) >= 9
+    return ["xla", "gpu"] if hopper and gpu.is_supported() and installed("absl") else ["xla"]
+
+
 def make_inputs(forms: tuple[str, ...], shape: tuple[int, int], dtype: str) -> list[jax.Array]:
     """Random rows. Q is P plus noise, from 1e-4 to 1 over each 16 rows."""
     first, second, third = jax.random.split(jax.random.key(0, impl="rbg"), 3)
@@ -135,12 +146,12 @@ def make_inputs(forms: tuple[str, ...], shape: tuple[int, int], dtype: str) -> l
 def race_task(
     name: str,
     shape: tuple[int, int],
-    rounds: int,
+    seconds: float,
     *,
     dtype: str = "float32",
     gradients: tuple[bool, ...] = (False, True),
     peers: tuple[str, ...] = ("optax", "distrax", "torch", "torch.compile"),
-    implementations: tuple[str, ...] = (),
+    forced: tuple[str, ...] = (),
 ) -> Iterator[Row]:
     """Races one task at one shape. Errors are the worst over the first 16 rows."""
     task = TASKS[name]
@@ -159,7 +170,7 @@ def race_task(
     exact = oracle.pair(*sample) if len(sample) == 2 else [oracle.probabilities(*sample)]
     expected = getattr(oracle, task.measure)(*exact)
 
-    functions = {"divax": ours(None)} | {f"divax ({i})": ours(i) for i in implementations}
+    functions = {"divax": ours(None)} | {f"divax ({i})": ours(i) for i in forced}
     for peer in ("optax", "distrax"):
         if peer in peers and getattr(task, peer) and installed(peer):
             functions[peer] = in_float32(getattr(task, peer))
@@ -178,6 +189,6 @@ def race_task(
         yield from race(
             f"{name}, {shape[0]} × {shape[1]}, {dtype}" + (", with gradient" if gradient else ""),
             entrants,
-            rounds,
+            seconds,
             lambda values: oracle.relative_error(values[:CHECKED_ROWS], expected, floor=1e-10),
         )

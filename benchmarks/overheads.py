@@ -12,7 +12,7 @@ from benchmarks.race import Entrant, Function, Row, race
 CALLS = 1000
 
 
-def race_eager_calls(rounds: int) -> Iterator[Row]:
+def race_eager_calls(seconds: float) -> Iterator[Row]:
     """1000 calls on 8 × 10 logits, so that the milliseconds read as microseconds a call."""
     a, b = jnp.linspace(0, 5, 160).reshape(2, 8, 10) ** 2
 
@@ -24,4 +24,4 @@ def race_eager_calls(rounds: int) -> Iterator[Row]:
 
     functions = {"divax": ours, "divax under jit": jax.jit(ours), "optax": TASKS["KL"].optax}
     entrants = {name: repeated(function) for name, function in functions.items()}
-    yield from race(f"{CALLS} eager calls of KL, 8 × 10", entrants, rounds)
+    yield from race(f"{CALLS} eager calls of KL, 8 × 10", entrants, seconds)

@@ -25,7 +25,11 @@ class Entrant:
 
 
 def installed(package: str) -> bool:
-    """Whether an optional peer is present."""
+    """Whether an optional peer is present, and can run on the device that JAX uses."""
+    if package == "torch" and find_spec(package) and jax.default_backend() != "cpu":
+        import torch
+
+        return torch.cuda.is_available()
     return find_spec(package) is not None
 
 
@@ -94,23 +98,29 @@ def to_numpy(values: Any) -> np.ndarray:
 def race(
     case: str,
     entrants: Mapping[str, Entrant],
-    rounds: int,
+    seconds: float,
     error: Callable[[np.ndarray], float] | None = None,
 ) -> list[Row]:
-    """One row of results for each entrant. `ratio` is its median time over the first's."""
+    """One row of results for each entrant. `ratio` is its median time over the first's.
+
+    Rounds go on for about `seconds`, but there are at least 3 and at most 50.
+    """
     errors = {}
     for name, entrant in entrants.items():
         values = entrant.run()
         errors[name] = error(to_numpy(values)) if error and name != FLOOR else None
     times: dict[str, list[float]] = {name: [] for name in entrants}
     order = np.random.default_rng(0)
-    for _ in range(rounds):
+    deadline = time.perf_counter() + seconds
+    for rounds in range(50):
+        if rounds >= 3 and time.perf_counter() > deadline:
+            break
         for name in order.permutation(list(entrants)):
             time.sleep(0.02)  # Lets the last entrant's threads stop spinning.
             start = time.perf_counter()
             entrants[name].run()
             times[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
     return [
         {
             "case": case,

@@ -1,25 +1,21 @@
 import jax
 import pytest
 
-from divax.kernels import cpu
+from tests import implementations
 
 
 @pytest.fixture(params=["xla", "cpu"])
 def implementation(request):
     """Each implementation that serves every categorical form."""
-    if request.param == "xla":
-        yield "xla"
-        return
-    if not cpu.instruction_sets():
-        pytest.skip("divax was installed without a C++ compiler")
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield "cpu"
+    with implementations.selected(request.param):
+        yield request.param
 
 
-@pytest.fixture
-def logits_implementation(implementation):
+@pytest.fixture(params=["xla", "cpu", "gpu"])
+def logits_implementation(request):
     """Each implementation that serves logits."""
-    return implementation
+    with implementations.selected(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -37,9 +37,11 @@ def test_logits(classes, logits_implementation):
     assert_values(dx.Logits(a), dx.Logits(b), logits_implementation)
 
 
-def test_the_largest_vocabulary(implementation):
+def test_the_largest_vocabulary(logits_implementation):
     a, b = hard_logits(262_144)
-    assert_values(dx.Logits(a), dx.Logits(b), implementation)
+    if logits_implementation == "gpu" and jax.default_backend() != "gpu":
+        a, b = a[[0, 11, 13]], b[[0, 11, 13]]  # The interpreter is slow.
+    assert_values(dx.Logits(a), dx.Logits(b), logits_implementation)
 
 
 @pytest.mark.parametrize("classes", [3, 301])
@@ -67,7 +69,8 @@ def test_float64(kinds, x64):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_precision(dtype, implementation):
+def test_half_precision(dtype, logits_implementation):
+    implementation = logits_implementation
     a, b = (jnp.asarray(x[:6], dtype) for x in hard_logits(150))
     assert_values(dx.Logits(a), dx.Logits(b), implementation)
 

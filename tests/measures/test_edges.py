@@ -163,7 +163,9 @@ def test_constant_inputs_keep_their_accuracy():
     assert oracle.relative_error(actual, expected) < 1e-5
 
 
-def test_lowest_logits_survive_a_low_temperature(implementation):
+def test_lowest_logits_survive_a_low_temperature(logits_implementation):
+    implementation = logits_implementation
+
     def wrap(x):
         return dx.Logits(x, temperature=0.25)
 
@@ -172,10 +174,10 @@ def test_lowest_logits_survive_a_low_temperature(implementation):
         np.testing.assert_allclose(result[1], result[0], rtol=1e-6, equal_nan=False)
 
 
-def test_where_removes_classes_whatever_they_hold(implementation):
+def test_where_removes_classes_whatever_they_hold(logits_implementation):
     keep = np.array([True, False, True])
     where = functools.partial(dx.Logits, where=keep)
-    kl = functools.partial(with_gradients, dx.kl_divergence, implementation=implementation)
+    kl = functools.partial(with_gradients, dx.kl_divergence, implementation=logits_implementation)
     actual = kl(where, where, [[0.5, nan, 2]], [[0, inf, 1]])
     expected = kl(dx.Logits, dx.Logits, [[0.5, -inf, 2]], [[0, -inf, 1]])
     for a, b in zip(actual, expected, strict=True):

@@ -6,9 +6,10 @@ from typing import Protocol
 import numpy as np
 from jax import Array
 
-from divax.kernels import cpu
+from divax.kernels import cpu, gpu
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.operands import Operands
+from divax.kernels.primitive import Target
 
 
 class Kernel(Protocol):
@@ -22,10 +23,6 @@ class Kernel(Protocol):
     def statistics(self) -> Collection[str]:
         """The names that it can compute."""
 
-    @property
-    def pullbacks(self) -> Collection[str]:
-        """The measures, by their statistic's name, whose gradients it can write."""
-
     def obstacle(self, operands: Operands, dtype: np.dtype) -> str | None:
         """Why it cannot serve these operands, if it cannot."""
 
@@ -34,32 +31,33 @@ class Kernel(Protocol):
 
     def pull_back(
         self, operands: Operands, name: str, cotangent: Array, sides: list[int], classes: int
-    ) -> list[Array]:
-        """The gradient of a measure in each side's values, times `cotangent`."""
+    ) -> list[Array] | None:
+        """A measure's gradient in each side's values, times `cotangent`; or `None` if it cannot."""
 
 
-KERNELS: dict[str, Kernel] = {"cpu": cpu.CpuKernel()}
+KERNELS: dict[str, Kernel] = {"cpu": cpu.CpuKernel(), "gpu": gpu.GpuKernel()}
+# The GPU kernel joins these once it has beaten XLA on a real card.
 _DEFAULTS = {"cpu": "cpu"}
 
 
 def choose_kernel(
     implementation: str | None,
-    platform: str | None,
+    target: Target,
     operands: Operands,
     axis: ClassAxis,
     dtype: np.dtype,
 ) -> Kernel | None:
     """The kernel to use, or `None` for XLA. Raises if a kernel was forced and cannot serve."""
-    name = implementation or _DEFAULTS.get(str(platform), "xla")
+    name = implementation or _DEFAULTS.get(target.platform, "xla")
     if name == "xla":
         return None
     kernel = KERNELS[name]
     obstacle: str | None
     if axis.name is not None:
         obstacle = "the classes are split across devices"
-    elif platform is None:
+    elif target.partitioned:
         obstacle = "an Auto mesh would gather its inputs (Explicit axes and shard_map do not)"
-    elif platform != kernel.platform:
+    elif target.platform != kernel.platform:
         obstacle = f"the program is not being compiled for {kernel.platform}"
     else:
         obstacle = kernel.obstacle(operands, dtype)
@@ -73,5 +71,8 @@ def choose_kernel(
 
 def describe_implementations() -> str:
     """Which implementations this installation has. Starts no backend."""
-    built = cpu.instruction_sets()
-    return f"xla, cpu ({built[-1]})" if built else "xla (no cpu kernel: built without a compiler)"
+    names = ["xla", *(f"cpu ({best})" for best in cpu.instruction_sets()[-1:])]
+    if gpu.is_supported():
+        names.append("gpu (on request)")
+    missing = "" if cpu.instruction_sets() else "; no cpu kernel, as it was not compiled"
+    return ", ".join(names) + missing

@@ -15,10 +15,13 @@ class ClassAxis:
     Attributes:
         size: The number of classes on this device.
         name: The mesh axes over which `shard_map` has split the classes, if any.
+        fused: Whether to take two related sums as one complex sum. With two reductions, or a
+            variadic one, XLA on a GPU stores the terms that they share.
     """
 
     size: int
     name: AxisName = None
+    fused: bool = False
 
     @property
     def total_size(self) -> int:
@@ -34,6 +37,13 @@ class ClassAxis:
         """The sum of each row."""
         local = jnp.sum(x, axis=-1, keepdims=True)
         return local if self.name is None else lax.psum(local, self.name)
+
+    def sum_both(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """The sums of each row of `x` and of `y`."""
+        if not self.fused:
+            return self.sum(x), self.sum(y)
+        total = self.sum(lax.complex(x, y))
+        return total.real, total.imag
 
     def max(self, x: Array) -> Array:
         """The maximum of each row, as a constant."""

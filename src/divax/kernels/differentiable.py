@@ -14,6 +14,7 @@ from divax.kernels import primitive
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
+from divax.kernels.primitive import Target
 from divax.kernels.rows import LabelRows, LogitRows, Rows, blank
 from divax.kernels.views import Pair, Side, View, read, sides_of, view_of
 
@@ -59,9 +60,9 @@ class _Expand:
         return view_of(rows, self.axis, self.dtype, known)
 
     def sketch(self, rows: tuple[Rows, ...]) -> list[Array]:
-        return self.evaluate(rows, None)
+        return self.evaluate(rows, Target("other"))
 
-    def evaluate(self, rows: tuple[Rows, ...], platform: str | None) -> list[Array]:
+    def evaluate(self, rows: tuple[Rows, ...], target: Target) -> list[Array]:
         view = view_of(rows, self.axis, self.dtype, {})
         # Every side takes the shape of `valid`, since the other side can poison its tangents.
         quantities = [read(view, name) for name in self.names(rows)]

@@ -14,6 +14,7 @@ from divax.kernels.differentiable import differentiable_view
 from divax.kernels.gradients import pushforward
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
+from divax.kernels.primitive import Target
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.setting import Setting
 from divax.kernels.views import LOG_RATIO_NEEDS
@@ -35,20 +36,22 @@ class Evaluation:
         axis = self.setting.axis
         return [axis.sum(operands.zeros(axis, self.setting.dtype))] * len(self.measures)
 
-    def evaluate(self, operands: Operands, platform: str | None) -> list[Array]:
+    def evaluate(self, operands: Operands, target: Target) -> list[Array]:
         """The values, by the fastest route. JAX cannot differentiate it."""
-        kernel, classes = self.setting.kernel(operands, platform), self.setting.axis.size
+        kernel, classes = self.setting.kernel(operands, target), self.setting.axis.size
         names = [measure.statistic or "" for measure in self.measures]
         if kernel is not None and all(name in kernel.statistics for name in names):
             return list(kernel.run(operands, names, classes).values())
 
         def by_formula(block: Operands) -> list[Array]:
-            needs = LOG_RATIO_NEEDS if kernel and len(block.rows) == 2 else ()
-            view = self.setting.view(block, platform, needs)
+            if kernel is None:
+                view = self.setting.xla_view(block, target)
+            else:
+                view = self.setting.view(block, target, LOG_RATIO_NEEDS * (len(block.rows) - 1))
             values = [measure.formula(view, *block.parameters) for measure in self.measures]
             return [block.finish(jnp.where(view.valid, value, jnp.nan)) for value in values]
 
-        if self.setting.wants_blocks(platform):
+        if self.setting.wants_blocks(target):
             return in_blocks(by_formula, operands, classes)
         return by_formula(operands)
 

@@ -21,6 +21,7 @@ from divax.kernels.differentiable import (
 )
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
+from divax.kernels.primitive import Target
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.rows import LabelRows, LogitRows, Rows
 from divax.kernels.setting import Setting
@@ -69,10 +70,10 @@ class _Derivative:
     ) -> list[Array]:
         raise NotImplementedError
 
-    def evaluate(self, arguments: _Arguments, platform: str | None) -> list[Array]:
+    def evaluate(self, arguments: _Arguments, target: Target) -> list[Array]:
         operands, given = arguments
         needs = tuple(name for wrt in self.wrt for name in self.measure.gradients[wrt.side].needs)
-        view = self.setting.view(operands, platform, needs)
+        view = self.setting.view(operands, target, needs)
         gradients = [jnp.where(view.valid, x, jnp.nan) for x in self._gradients(view, operands)]
         return self.combine([operands.finish(x) for x in gradients], operands, given)
 
@@ -142,13 +143,16 @@ class _Pullback(_Derivative):
             for wrt, x in zip(self.wrt, scaled, strict=True)
         ]
 
-    def evaluate(self, arguments: _Arguments, platform: str | None) -> list[Array]:
+    def evaluate(self, arguments: _Arguments, target: Target) -> list[Array]:
         operands, (cotangent,) = arguments
-        kernel, name = self.setting.kernel(operands, platform), self.measure.statistic or ""
-        if kernel and name in kernel.pullbacks and all(wrt.per_class for wrt in self.wrt):
+        kernel, name = self.setting.kernel(operands, target), self.measure.statistic or ""
+        if kernel and name in kernel.statistics and all(wrt.per_class for wrt in self.wrt):
             sides = [wrt.side for wrt in self.wrt]
-            return kernel.pull_back(operands, name, cotangent, sides, self.setting.axis.size)
-        return super().evaluate(arguments, platform)
+            if written := kernel.pull_back(
+                operands, name, cotangent, sides, self.setting.axis.size
+            ):
+                return written
+        return super().evaluate(arguments, target)
 
     def transpose(self, operands: Operands, cotangents: list[Array]) -> list[Array]:
         operation = _Pushforward(self.measure, self.setting, self.wrt)

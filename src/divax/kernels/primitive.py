@@ -10,7 +10,7 @@ to add a leading axis.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Tree = TypeVar("Tree", contravariant=True)
+
+
+class Target(NamedTuple):
+    """What a program is being compiled for.
+
+    Attributes:
+        platform: `"cpu"`, `"cuda"` or `"other"`.
+        partitioned: Whether XLA will split the program over devices by itself.
+    """
+
+    platform: str
+    partitioned: bool = False
 
 
 class Operation(Protocol[Tree]):
@@ -31,8 +43,8 @@ class Operation(Protocol[Tree]):
     def sketch(self, operands: Tree) -> list[Array]:
         """Arrays of the results' types. Only traced, never run."""
 
-    def evaluate(self, operands: Tree, platform: str | None) -> list[Array]:
-        """The results. `platform` is `None` if XLA will partition the program by itself."""
+    def evaluate(self, operands: Tree, target: Target) -> list[Array]:
+        """The results."""
 
     def differentiate(
         self, operands: Tree, tangents: Tree
@@ -141,7 +153,7 @@ def _is_partitioned_by_xla(context: Any) -> bool:
 def _lower(
     platform: str, context: Any, *values: Any, operation: Operation[Any], tree: Any
 ) -> Sequence[Any]:
-    target = None if _is_partitioned_by_xla(context.module_context.axis_context) else platform
+    target = Target(platform, _is_partitioned_by_xla(context.module_context.axis_context))
     rule = mlir.lower_fun(lambda *leaves: operation.evaluate(tree.unflatten(leaves), target))
     results: Sequence[Any] = rule(context, *values)
     return results

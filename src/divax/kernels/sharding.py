@@ -56,6 +56,7 @@ def on_shards(
             mesh=mesh,
             in_specs=(jax.tree.map(spec_of, operands),),
             out_specs=PartitionSpec(*entries[:-1], None),
-            axis_names=set(mesh.explicit_axes),
+            # Going manual over every axis keeps the kernel, where nothing else claims them.
+            axis_names=used if mesh.auto_axes or mesh.manual_axes else set(),
         )(jax.tree.map(lambda x: jax.reshard(x, NamedSharding(mesh, spec_of(x))), operands))
     return results

@@ -11,15 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.rows import LabelRows, Relative, Rows
-from divax.kernels.series import exp_remainder
+from divax.kernels.series import exp_remainder, kl_terms
 
-# Beyond this log-ratio, the rounding errors of p and q grow less than fourfold in KL's term.
-_KL_SERIES_RADIUS = 1.5
 _DIFFERENCE_SERIES_RADIUS = 0.25
 # The per-row quantities behind `Pair.log_ratio`, besides the normalisers.
 LOG_RATIO_NEEDS = ("drift", "identical")
@@ -39,7 +37,9 @@ class Side:
     @cached_property
     def relative(self) -> Relative:
         """Each class relative to the largest."""
-        return self.rows.relative(self.top, self.axis)
+        # XLA would store the weights from the pass that sums them, rather than compute them
+        # again. Behind the barrier it cannot see that they are the same.
+        return self.rows.relative(lax.optimization_barrier(self.top), self.axis)
 
     @cached_property
     def support(self) -> Array:
@@ -50,9 +50,11 @@ class Side:
     def log_sum(self) -> Array:
         """The logarithm of the sum of the relative weights."""
         # The top class's 1 stays out of the sum, or it would round a peaked row's tail away.
-        is_top = self.relative.weight >= 1
-        ties = self.axis.sum(is_top.astype(self.dtype)) - 1
-        return jnp.log1p(self.axis.sum(jnp.where(is_top, 0, self.relative.weight)) + ties)
+        weight = self.rows.relative(self.top, self.axis).weight
+        rest, tops = self.axis.sum_both(
+            jnp.where(weight >= 1, 0, weight), jnp.where(weight >= 1, weight, 0)
+        )
+        return jnp.log1p(rest + (tops - 1))
 
     @cached_property
     def valid(self) -> Array:
@@ -138,25 +140,21 @@ class Pair:
         origin = dw.two_sum(p.origin, -q.origin)
         shift = dw.two_sum(origin.hi, self.p.log_sum - self.q.log_sum)
         gap = dw.two_sum(p.log_hi, -q.log_hi)
-        low = gap.lo - (shift.lo + origin.lo)
+        low = (gap.lo - origin.lo) - shift.lo
         low = low if p.log_lo is None else low + p.log_lo
         low = low if q.log_lo is None else low - q.log_lo
         return jnp.where(self.common & ~self.identical, (gap.hi - shift.hi) + low, 0)
 
     @cached_property
-    def _kl_terms(self) -> tuple[Array, Array]:
-        """`p log(p/q) - p + q`, which is never negative, and `p - q`."""
-        p, q, ratio = self.p.prob, self.q.prob, self.rough_log_ratio
-        near = self.common & (abs(ratio) < _KL_SERIES_RADIUS)
-        small = jnp.where(near, ratio, 0)
-        curve = small * small * exp_remainder(-small, _KL_SERIES_RADIUS)
-        term = jnp.where(near, p * curve, p * ratio - (p - q))
-        return term, jnp.where(near, p * (small - curve), p - q)
+    def _kl_sums(self) -> tuple[Array, Array]:
+        """The sums of `kl_terms`."""
+        terms = kl_terms(self.p.prob, self.q.prob, self.rough_log_ratio, self.common)
+        return self.axis.sum_both(*terms)
 
     @cached_property
     def drift(self) -> Array:
         """The error of the normalisers, which shows as `p - q` not summing to 0."""
-        return self.axis.sum(self._kl_terms[1])
+        return self._kl_sums[1]
 
     @cached_property
     def log_ratio(self) -> Array:
@@ -174,7 +172,7 @@ class Pair:
     @cached_property
     def finite_kl(self) -> Array:
         """KL where it is finite. The drift enters at second order, so it needs no new pass."""
-        total = self.axis.sum(self._kl_terms[0]) - self.drift * self.drift / 2
+        total = self._kl_sums[0] - self.drift * self.drift / 2
         return jnp.where(total < 0, 0, total)
 
     @cached_property

@@ -145,8 +145,10 @@ class _Call:
         total = jnp.sum(values)
         if self.options.reduction == "sum":
             return total
-        count = math.prod(self.layout.batch)
-        if self.keep is None or count == 0:
-            return total / max(count, 1)
-        kept = jnp.sum(self.keep, dtype=jnp.int32) * (count // self.keep.size)
-        return total / jnp.maximum(kept, 1).astype(total.dtype)
+        count: Array = jnp.asarray(math.prod(self.layout.batch), jnp.int32)
+        if self.keep is not None and self.keep.size:
+            count = jnp.sum(self.keep, dtype=jnp.int32) * (count // self.keep.size)
+        # Inside shard_map, a mean of the shards' means would weight their rows unequally.
+        if shards := tuple(sorted(jax.typeof(total).manual_axis_type.varying)):
+            total, count = lax.psum((total, count + jnp.zeros_like(total, jnp.int32)), shards)
+        return total / jnp.maximum(count, 1).astype(total.dtype)

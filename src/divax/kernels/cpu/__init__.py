@@ -71,7 +71,6 @@ class CpuKernel:
     instruction_set: str | None = None
     platform = "cpu"
     statistics = _STATISTICS
-    pullbacks = ("p.entropy", "cross_entropy", "kl_divergence")
 
     def obstacle(self, operands: Operands, dtype: np.dtype) -> str | None:
         """Why the kernel cannot serve these operands, if it cannot."""

@@ -59,7 +59,8 @@ void SumKlAs(const Tile& tile, Pair& pair) {
   };
   const auto make = [&](int64_t j) {
     const DoubleWord gap = TwoDifference(p.hi[j], q.hi[j]);
-    Floats low = gap.lo - shift_lo;
+    // Rounding shift_lo only adds to the drift, but a reported drift must be ../views.py's.
+    Floats low = kInDetail ? (gap.lo - origin.lo) - shift.lo : gap.lo - shift_lo;
     if constexpr (kLowP) low += p.lo[j];
     if constexpr (kLowQ) low -= q.lo[j];
     const Floats raw = (gap.hi - shift.hi) + low;

@@ -1,0 +1,46 @@
+"""Makes each implementation available to a test, or skips the test."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from divax.kernels import backends, cpu, gpu
+
+
+class InterpretedGpuKernel(gpu.GpuKernel):
+    """The GPU kernel in Pallas's interpreter, whose effects a callback keeps to itself."""
+
+    platform = "cpu"
+
+    def launch(self, logits, temperatures, sums):
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        from divax.kernels.gpu.launch import launch
+
+        interpret = plgpu.InterpretGPUParams()
+        interpreted = functools.partial(launch, sums=tuple(sums), interpret=interpret)
+        types = jax.eval_shape(interpreted, logits, temperatures)
+
+        def on_host(*arguments):
+            # On a device of its own, since the caller's is busy waiting for this.
+            arguments = jax.device_put(jax.tree.map(np.asarray, arguments), jax.devices("cpu")[1])
+            return jax.tree.map(np.asarray, interpreted(*arguments))
+
+        return jax.pure_callback(on_host, types, logits, temperatures)
+
+
+def selected(name):
+    """A context in which `implementation=name` works."""
+    if name == "cpu":
+        if not cpu.instruction_sets():
+            pytest.skip("divax was installed without a C++ compiler")
+        return jax.default_device(jax.devices("cpu")[0])
+    if name == "gpu" and not gpu.is_supported():
+        pytest.skip("the GPU kernel needs jax 0.11")
+    if name == "gpu" and jax.default_backend() != "gpu":
+        return mock.patch.dict(backends.KERNELS, gpu=InterpretedGpuKernel())
+    return contextlib.nullcontext()
