@@ -18,6 +18,8 @@ import jax
 import divax as dx
 from benchmarks.accuracy import check_accuracy
 from benchmarks.gpt2 import race_gpt2
+from benchmarks.linear import race_linear
+from benchmarks.pairwise import race_pairwise
 from benchmarks.measures import TASKS, implementations, race_task
 from benchmarks.overheads import race_eager_calls
 from benchmarks.race import Row, installed
@@ -61,11 +63,14 @@ SUITES: dict[str, Callable[[float], Iterable[Row]]] = {
     "kl": _kl,
     "shannon": functools.partial(_values, ("label CE", "entropy")),
     "probabilities": functools.partial(_values, _FROM_PROBABILITIES),
+    "js": lambda seconds: race_task("JS", CPU_SHAPES[0], seconds),
+    "linear": race_linear,
+    "pairwise": race_pairwise,
     "shapes": _other_shapes,
     "eager": race_eager_calls,
     "gpt2": lambda seconds: race_gpt2(Path("data"), seconds),
 }
-DEFAULT_SUITES = ["accuracy", "kl", "shannon"]
+DEFAULT_SUITES = ["accuracy", "kl", "shannon", "linear"]
 
 
 def _processor() -> str:

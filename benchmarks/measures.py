@@ -57,6 +57,13 @@ def _torch_entropy(z: Any) -> Any:
     return -(log_p.exp() * log_p).sum(-1)
 
 
+def _torch_js(a: Any, b: Any) -> Any:
+    log_p, log_q = a.float().log_softmax(-1), b.float().log_softmax(-1)
+    p, q = log_p.exp(), log_q.exp()
+    log_m = ((p + q) / 2).log()
+    return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1) / 2
+
+
 TASKS = {
     "KL": Task(
         "kl_divergence",
@@ -81,6 +88,7 @@ TASKS = {
         lambda z: _categorical(logits=z).entropy(),
         _torch_entropy,
     ),
+    "JS": Task("js_divergence", ("logits", "logits"), None, None, _torch_js),
     "soft CE": Task(
         "cross_entropy",
         ("probabilities", "logits"),

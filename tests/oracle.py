@@ -108,12 +108,49 @@ def kl_divergence(p, q):
     return _infinite_if_unsupported((p * (_log_or_zero(p) - _log_or_zero(q))).sum(-1), p, q)
 
 
-def gradient(function, x):
+def js_divergence(p, q, weight=0.5):
+    mixture = weight * p + (1 - weight) * q
+    return weight * kl_divergence(p, mixture) + (1 - weight) * kl_divergence(q, mixture)
+
+
+def js_distance(p, q):
+    return sqrt(abs(js_divergence(p, q)))
+
+
+def hellinger_distance(p, q):
+    return sqrt(((sqrt(p) - sqrt(q)) ** 2).sum(-1) / 2)
+
+
+def total_variation(p, q):
+    return abs(p - q).sum(-1) / 2
+
+
+def chi_squared_divergence(p, q):
+    return _infinite_if_unsupported(((p - q) ** 2 / np.where(q > 0, q, 1)).sum(-1), p, q)
+
+
+def renyi_divergence(p, q, alpha):
+    if alpha == 1:
+        return kl_divergence(p, q)
+    both, ratio = (p > 0) & (q > 0), _log_or_zero(p) - _log_or_zero(q)
+    if alpha == np.inf:
+        return _infinite_if_unsupported(np.where(both, ratio, -np.inf).max(-1), p, q)
+    value = log(np.where(both, p * exp((alpha - 1) * ratio), 0 * p).sum(-1)) / (alpha - 1)
+    return _infinite_if_unsupported(value, p, q) if alpha > 1 else value
+
+
+def renyi_entropy(p, alpha):
+    if alpha in (1, np.inf):
+        return entropy(p) if alpha == 1 else -log(p.max(-1))
+    return log(np.where(p > 0, exp(alpha * _log_or_zero(p)), 0 * p).sum(-1)) / (1 - alpha)
+
+
+def gradient(function, x, where=True):
     """Central differences of a scalar function, with steps far below any float's precision."""
     x = exact(x, large=False)
     result = np.zeros(x.shape)
     for index in np.ndindex(x.shape):
-        if mpmath.isinf(x[index]):
+        if mpmath.isinf(x[index]) or not np.broadcast_to(where, x.shape)[index]:
             continue
         step = mpmath.mpf(10) ** -50 * (abs(x[index]) or 1)
         up, down = x.copy(), x.copy()
@@ -159,7 +196,7 @@ def assert_gradients(ours, formula, inputs, wraps):
 
             x = inputs[index][row]
             moves = (x > 0) if linear else (x > -1e8)
-            expected = np.where(moves, gradient(of_row, x), 0)
+            expected = gradient(of_row, x, moves)
             error = np.linalg.norm(np.where(moves, rounded(actual[row]), 0) - expected)
             tolerance = 1e-4 if index == 1 else 1e-3
             assert error <= tolerance * np.linalg.norm(expected) + 1e-30, (index, row)

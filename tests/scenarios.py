@@ -38,11 +38,12 @@ def hard_logits(classes, dtype=np.float32, seed=0):
         (peaked, base),
         (base, peaked),
         (peaked, np.roll(peaked, 1)),
-        (flat, bumped(flat, -110, at=1)),
+        (normal(1), bumped(normal(1), -110, at=1)),
         (np.where(masked, -np.inf, base), base + normal(1)),
     ]
+    near = base + normal(1e-3)
     for removed in (-np.inf, lowest, -1e9):
-        pairs.append(tuple(np.where(masked, removed, x) for x in (base, base + normal(1e-3))))
+        pairs.append((np.where(masked, removed, base), np.where(masked, removed, near)))
     return tuple(np.array(side).astype(dtype) for side in zip(*pairs, strict=True))
 
 

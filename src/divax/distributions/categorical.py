@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax.distributions.form import Form, Numbers, Problem, real_array
+from divax.distributions.form import Form, Numbers, real_array
 from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
+from divax.distributions.problems import Problem
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.double_word import is_nonzero
+from divax.kernels.resolve import AnyRows
 from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, Rows, WeightRows
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
@@ -21,6 +23,11 @@ _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 
 class Categorical(Form, ABC):
     """A distribution over classes."""
+
+    # Whether the class axis is always last, whatever `axis` says.
+    classes_last: ClassVar[bool] = False
+    # Whether the last axis lists some of the classes, and so does not tell their number.
+    lists_classes: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -33,7 +40,7 @@ class Categorical(Form, ABC):
         """The arrays that decide which dtype to compute in."""
 
     @abstractmethod
-    def rows(self, layout: Layout) -> Rows:
+    def rows(self, layout: Layout) -> AnyRows:
         """The distribution as the engine reads it."""
 
     @abstractmethod
@@ -87,7 +94,7 @@ class Probabilities(_Dense):
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         x = layout.per_class(self.x).astype(layout.dtype)
         yield Problem(
-            _any(_negative(x)),
+            _any(is_negative(x)),
             f"{name} has negative entries, so it is not a probability vector. "
             f"If these are logits, pass divax.Logits({name}).",
         )
@@ -109,7 +116,7 @@ def as_form(distribution: Form | Numbers, name: str) -> Form:
     return Probabilities(real_array(distribution, name))
 
 
-def _negative(x: Array) -> Array:
+def is_negative(x: Array) -> Array:
     """`x < 0`, for subnormals too."""
     return jnp.signbit(x) & is_nonzero(x) & ~jnp.isnan(x)
 
@@ -210,7 +217,7 @@ class Counts(_Dense):
         rows = self.rows(layout)
         x = rows.values.astype(layout.dtype)
         yield Problem(
-            _any(_negative(x)),
+            _any(is_negative(x)),
             f"{name} has negative counts. If these are logits, pass divax.Logits instead.",
         )
         yield Problem(_any(x == jnp.inf), f"{name} has an infinite count. Scale the counts down.")
@@ -251,7 +258,7 @@ class Labels(Categorical):
 
     def __post_init__(self) -> None:
         if isinstance(self.y, np.ndarray) and self.y.dtype.kind in "iu" and self.y.itemsize > 4:
-            vars(self)["y"] = _saturated(self.y)
+            vars(self)["y"] = as_int32(self.y)
         if self.classes is not None:
             vars(self)["classes"] = operator.index(self.classes)
         self._convert("y", options=["smoothing", "ignore", "classes"])
@@ -270,7 +277,7 @@ class Labels(Categorical):
         return ()
 
     def _numbers(self, layout: Layout) -> Array:
-        return with_rank(_saturated(self.y), len(layout.batch))[..., None]
+        return with_rank(as_int32(self.y), len(layout.batch))[..., None]
 
     def rows(self, layout: Layout) -> LabelRows:
         smoothing = layout.option(self.option("smoothing"), "smoothing")
@@ -279,9 +286,7 @@ class Labels(Categorical):
     def kept(self, layout: Layout) -> Array | None:
         if self.ignore is None:
             return None
-        return self._numbers(layout) != layout.per_row(
-            _saturated(jnp.asarray(self.ignore)), "ignore"
-        )
+        return self._numbers(layout) != layout.per_row(as_int32(jnp.asarray(self.ignore)), "ignore")
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         rows = self.rows(layout)
@@ -297,7 +302,7 @@ class Labels(Categorical):
             )
 
 
-def _saturated(integers: Any) -> Any:
+def as_int32(integers: Any) -> Any:
     """As int32. A plain cast could wrap a huge label round to a valid one."""
     if integers.dtype.kind in "iu" and integers.dtype.itemsize >= 4:
         low = -(2**31) if integers.dtype.kind == "i" else 0

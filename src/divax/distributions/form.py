@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 Numbers = ArrayLike | Sequence[Any]
-
-
-class Problem(NamedTuple):
-    """A way in which values can be invalid: the rows that are, and what to tell the user."""
-
-    rows: Array
-    message: str
 
 
 def real_array(value: Numbers, name: str) -> Array:
@@ -101,10 +94,13 @@ class Form:
             for name in fields["_static"]
             if type(fields[name]) is float and fields[name] != getattr(type(self), name)
         }
-        if not numbers:
-            return self
+        static = tuple(name for name in fields["_static"] if name not in numbers)
+        return self.with_fields({**numbers, "_static": static}) if numbers else self
+
+    def with_fields(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other arrays in these fields."""
         form = copy.copy(self)
-        vars(form).update(numbers, _static=tuple(n for n in fields["_static"] if n not in numbers))
+        vars(form).update(changes)
         return form
 
     def _row_fields(self) -> dict[str, tuple[Array, int]]:
@@ -126,13 +122,7 @@ class Form:
             )
             for name, (x, rank) in self._row_fields().items()
         }
-
-        def read(index: Array) -> Any:
-            form = copy.copy(self)
-            vars(form).update({name: x[index] for name, x in flat.items()})
-            return form
-
-        return read
+        return lambda index: self.with_fields({name: x[index] for name, x in flat.items()})
 
     def option(self, name: str) -> Array | None:
         """An option as an array, or `None` if it has its default value."""

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from divax.distributions.categorical import Categorical, Labels, Probabilities
-from divax.distributions.form import working_dtype
+from divax.distributions.form import Form, working_dtype
 from divax.distributions.layout import Layout, Shape, broadcast_shapes
+from divax.distributions.parametric import Bernoulli, Parametric
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.views import sides_of, view_of
+from divax.kernels.differentiable import differentiable_view
+from divax.kernels.operands import Operands
+from divax.kernels.poison import poison
+from divax.kernels.resolve import resolve
+from divax.kernels.views import sides_of
 
 
 def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> Layout:
@@ -20,6 +26,9 @@ def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> L
     if not -rank <= axis < rank:
         raise ValueError(f"axis={axis} is out of range for inputs with {rank} axes.")
     axis %= rank
+    for form in forms.values():
+        if form.classes_last and axis != rank - 1:
+            raise ValueError(f"{type(form).__name__} has no class axis to move. Leave axis=-1.")
 
     batches: dict[str, Shape] = {}
     classes: dict[str, int] = {}
@@ -29,6 +38,8 @@ def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> L
             batches[name] = shape
             if form.classes is not None:
                 classes[name] = form.classes // shards
+        elif form.lists_classes:
+            batches[name] = shape[:-1]
         elif len(shape) == 1:
             batches[name], classes[name] = (), shape[0]
         else:
@@ -49,7 +60,7 @@ def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> L
             )
     batch = broadcast_shapes(batches, "batch axes")
     dtype = working_dtype(*(array for form in forms.values() for array in form.arrays))
-    return Layout(batch, next(iter(classes.values())), axis, dtype)
+    return Layout(batch, next(iter(classes.values()), 0), axis, dtype)
 
 
 def _is_column(labels: Shape, batch: Shape) -> bool:
@@ -91,7 +102,46 @@ def with_class_count(forms: Mapping[str, Categorical]) -> Mapping[str, Categoric
 
 
 def log_probabilities(form: Categorical) -> Array:
-    """A form's log-probabilities, with classes last and `-inf` off the support."""
+    """A form's log-probabilities: classes last, `-inf` off the support, NaN in invalid rows."""
     layout = layout_of({"the distribution": form}, axis=-1)
-    (side,) = sides_of(view_of((form.rows(layout),), ClassAxis(layout.classes), layout.dtype, {}))
-    return jnp.where(side.support, side.log_prob, -jnp.inf)
+    rows, axis = resolve((form.rows(layout),), None, ClassAxis(layout.classes), layout.dtype)
+    (side,) = sides_of(differentiable_view(Operands(rows), axis, layout.dtype))
+    return poison(jnp.where(side.support, side.log_prob, -jnp.inf), side.valid)
+
+
+def parametric_layout(forms: Mapping[str, Parametric], axis: int) -> Layout:
+    """The layout of a call on parametric forms."""
+    if axis != -1:
+        raise ValueError("Parametric forms have no class axis to move. Leave axis=-1.")
+    sizes = {name: form.event_size for name, form in forms.items()}
+    if len(set(sizes.values())) > 1:
+        listed = " and ".join(f"{size} in {name}" for name, size in sizes.items())
+        raise ValueError(f"The last axes must have the same length, but have {listed}.")
+    shapes = {
+        f"{name}.{field}": x.shape[: x.ndim - form.event_ranks[field]]
+        for name, form in forms.items()
+        for field, x in form.parameters.items()
+    }
+    batch = broadcast_shapes(shapes, "batch axes")
+    return Layout(batch, 0, len(batch), working_dtype(*jax.tree.leaves(forms)))
+
+
+def check_family(forms: Mapping[str, Form]) -> None:
+    """Raises unless the forms are of kinds that can be compared."""
+
+    def family(form: Form) -> type:
+        return (
+            Categorical
+            if isinstance(form, Categorical) and not isinstance(form, Bernoulli)
+            else type(form)
+        )
+
+    listing = [form for form in forms.values() if getattr(form, "lists_classes", False)]
+    if len(set(map(family, forms.values()))) > 1:
+        remedy = "Give both as categorical forms, or both as one parametric form."
+    elif len(listing) > 1 or (listing and any(isinstance(form, Labels) for form in forms.values())):
+        remedy = "Beside TopK, give the other side class by class, such as Logits."
+    else:
+        return
+    kinds = " with ".join(f"{name} as {type(form).__name__}" for name, form in forms.items())
+    raise TypeError(f"Cannot compare {kinds}. {remedy}")

@@ -13,6 +13,7 @@ from jax import Array
 from divax.distributions.categorical import Categorical, Probabilities, as_form
 from divax.distributions.form import Form
 from divax.distributions.pairing import log_probabilities
+from divax.distributions.parametric import Bernoulli
 from divax.experiments.free import default_start, from_parameters, to_parameters
 from divax.measures.definition import Distribution
 from divax.measures.shannon import cross_entropy, decompose
@@ -99,8 +100,8 @@ def fit(
         # Raises on invalid values, which the compiled loop could only turn into NaN.
         batch = decompose(target, start).entropy.shape
         rows = jnp.arange(math.prod(batch))
-        parameters = jax.vmap(start.row_reader(batch))(rows)
-        result = _fit_rows(loop, type(start), batch, target, to_parameters(parameters), tolerance)
+        each = jax.vmap(start.row_reader(batch))(rows)
+        result = _fit_rows(loop, type(start), batch, target, to_parameters(each), tolerance)
     elif init is None:
         raise ValueError("A model needs its first parameters. Pass them as init=.")
     else:
@@ -152,7 +153,9 @@ def _fit(loop: _Loop, model: Model, form: Form, params: Any, tolerance: float) -
     (_, params, size), history = jax.lax.scan(step, first, length=loop.steps + 1)
     q = as_form(model(params), "q")
     return Fit(
-        jnp.exp(log_probabilities(q)) if isinstance(q, Categorical) else q,
+        jnp.exp(log_probabilities(q))
+        if isinstance(q, Categorical) and not isinstance(q, Bernoulli)
+        else q,
         params,
         (size <= tolerance) & jnp.isfinite(history.objective[-1]).all(),
         size,

@@ -1,33 +1,55 @@
-"""Unconstrained parameters for a Q that is free to be any distribution of its kind."""
+"""Unconstrained parameters for a Q that is free to be any distribution of P's kind."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from divax.distributions.categorical import Categorical, Labels, Logits
-from divax.distributions.form import Form, Problem
+from divax.distributions.form import Form, working_dtype
 from divax.distributions.pairing import layout_of, log_probabilities
-from divax.measures.evaluate import raise_first
+from divax.distributions.parametric import Bernoulli, MultivariateNormal, Parametric
+from divax.distributions.problems import Problem, raise_first
 
 
 def default_start(p: Form) -> Form:
-    """The uniform distribution over P's classes."""
-    assert isinstance(p, Categorical)
-    if isinstance(p, Labels) and p.classes is None:
-        raise ValueError("Labels do not say how many classes Q has. Pass classes= or init=.")
-    layout = layout_of({"p": p}, axis=-1)
-    return Logits(jnp.zeros(layout.classes, layout.dtype))
+    """The uniform or the standard distribution of P's kind."""
+    dtype = working_dtype(*jax.tree.leaves(p))
+    if isinstance(p, Bernoulli):
+        return Bernoulli(logits=jnp.zeros((), dtype))
+    if isinstance(p, Categorical):
+        if p.lists_classes or (isinstance(p, Labels) and p.classes is None):
+            raise ValueError(f"{type(p).__name__} does not say how many classes Q has. Pass init=.")
+        return Logits(jnp.zeros(layout_of({"p": p}, axis=-1).classes, dtype))
+    assert isinstance(p, Parametric)
+    size = p.event_size or 0
+    zeros = {name: jnp.zeros((size,) * p.event_ranks[name], dtype) for name in p.parameters}
+    if isinstance(p, MultivariateNormal):
+        return MultivariateNormal(zeros["loc"], jnp.eye(size, dtype=dtype))
+    return from_parameters(type(p), zeros)
 
 
 def to_parameters(start: Form) -> Any:
-    """The parameters that stand for `start`."""
-    assert isinstance(start, Categorical)
-    logits = log_probabilities(start)
-    message = "init gives a class no mass, which no step can change. Give each class a little."
-    raise_first([Problem(jnp.any(logits == -jnp.inf, axis=-1, keepdims=True), message)])
-    return logits
+    """The parameters that stand for `start`: logits, or logarithms of whatever is positive."""
+    if isinstance(start, Categorical):
+        logits = log_probabilities(start)
+        message = "init gives a class no mass, which no step can change. Give each class a little."
+        raise_first([Problem(jnp.any(logits == -jnp.inf, axis=-1, keepdims=True), message)])
+        return logits[..., 1] - logits[..., 0] if isinstance(start, Bernoulli) else logits
+    assert isinstance(start, Parametric)
+    dtype = working_dtype(*start.parameters.values())
+    start = jax.tree.map(lambda x: x.astype(dtype), start)
+    if isinstance(start, MultivariateNormal):
+        diagonal = jnp.diagonal(start.factor, axis1=-2, axis2=-1)
+        return {"loc": start.loc, "scale": jnp.log(diagonal), "shear": jnp.tril(start.factor, -1)}
+    return {name: x if name == "loc" else jnp.log(x) for name, x in start.parameters.items()}
 
 
 def from_parameters(kind: type[Form], parameters: Any) -> Form:
-    """The Q that these parameters stand for."""
-    return Logits(parameters)
+    """The Q that one row's parameters stand for."""
+    if issubclass(kind, Categorical):
+        return Bernoulli(logits=parameters) if kind is Bernoulli else Logits(parameters)
+    if kind is MultivariateNormal:
+        factor = jnp.diag(jnp.exp(parameters["scale"])) + jnp.tril(parameters["shear"], -1)
+        return MultivariateNormal(parameters["loc"], factor)
+    return kind(**{name: x if name == "loc" else jnp.exp(x) for name, x in parameters.items()})

@@ -29,6 +29,8 @@ class Evaluation:
 
     def __call__(self, operands: Operands) -> list[Array]:
         """Their values, with a class axis of length 1. Invalid rows give NaN; masked rows, 0."""
+        if any(measure.inline for measure in self.measures):
+            return self.differentiable(operands)
         return primitive.apply(self, operands)
 
     def sketch(self, operands: Operands) -> list[Array]:

@@ -29,8 +29,11 @@ class RowMeasure:
         statistic: The name under which a kernel may compute that number by itself.
         gradients: Closed forms in P and in Q. If they are missing, JAX differentiates
             `formula`, which costs more passes over the data.
+        inline: Whether `formula` calls the user's code, which may close over traced values and
+            so cannot go inside a primitive.
     """
 
     formula: Callable[..., Array]
     statistic: str | None = None
     gradients: tuple[Gradient, ...] = ()
+    inline: bool = False

@@ -139,6 +139,18 @@ class WeightRows:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class BinaryRows(WeightRows):
+    """The weights `[1 - p, p]`, with the rounding of `1 - p` undone."""
+
+    def _parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
+        values = _widen(self.values, dtype)
+        chance = values[..., 1:]
+        error = dw.two_sum(jnp.ones_like(chance), -chance).lo
+        return values, jnp.concatenate([error, jnp.zeros_like(error)], axis=-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class LabelRows:
     """One class a row; `option` is the share of the mass that is spread evenly over `where`."""
 

@@ -1,12 +1,16 @@
-"""Elementary functions with their leading terms removed, so that nothing cancels near 0."""
+"""Elementary functions in forms that do not cancel, and that JAX can differentiate.
+
+Each branch of a `where` is given harmless input where it is not taken, or its derivative
+would bring NaN into the other.
+"""
 
 import itertools
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from divax.kernels.double_word import horner
+from divax.kernels.double_word import horner, power_of_two, split_exponent
 
 # Beyond this log-ratio, the rounding errors of p and q grow less than fourfold in KL's term.
 _KL_SERIES_RADIUS = 1.5
@@ -37,3 +41,65 @@ def kl_terms(p: Array, q: Array, log_ratio: Array, common: Array) -> tuple[Array
         curve = small * small * exp_remainder(-small, _KL_SERIES_RADIUS)
     term = jnp.where(near, p * curve, p * log_ratio - (p - q))
     return term, jnp.where(near, p * (small - curve), p - q)
+
+
+def with_value(value: Array, expression: Array) -> Array:
+    """`value`, with the derivatives of the finite `expression` that approximates it."""
+    return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))
+
+
+def finite_exp(x: Array) -> Array:
+    """`exp(x)`, except that it and its derivatives stop just short of overflow."""
+    ceiling = math.log(jnp.finfo(x.dtype).max) - 1e-4
+    return jnp.exp(jnp.where(x > ceiling, with_value(jnp.full_like(x, ceiling), x), x))
+
+
+def safe_exp(x: Array) -> Array:
+    """`exp(x)`. If that overflows, its derivatives are huge but finite, and so never NaN."""
+    return finite_exp(x) + jnp.where(x > math.log(jnp.finfo(x.dtype).max), jnp.inf, 0)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def one_minus_exp(x: Array) -> Array:
+    """`1 - exp(-x)` for `x >= 0`. The derivative of `expm1` alone would round to 0."""
+    return jnp.where(x < 1, -jnp.expm1(-x), 1 - jnp.exp(-x))
+
+
+def exp_excess(x: Array) -> Array:
+    """`exp(x) - 1 - x`."""
+    small = jnp.where(abs(x) < 1, x, 0)
+    return jnp.where(abs(x) < 1, small * small * exp_remainder(small, 1), safe_exp(x) - 1 - x)
+
+
+def log1p_excess_series(x: Array) -> Array:
+    """`log(1 + x) / x - 1` for `-1/2 <= x <= 1`."""
+    # log(1 + x) = 2 (s + s³/3 + s⁵/5 + ...) with s = x / (2 + x), and 2s / x = 1 - s.
+    s = x / (2 + x)
+    terms = 7 if x.dtype == jnp.float32 else 16
+    return (1 - s) * s * s * horner(s * s, [1 / (2 * n + 3) for n in range(terms)]) - s
+
+
+def log1p_excess(x: Array) -> Array:
+    """`log(1 + x) / x - 1` for `x > -1`."""
+    near = (x > -0.5) & (x < 1)
+    far = jnp.where(near, 1, x)
+    return jnp.where(near, log1p_excess_series(jnp.where(near, x, 0)), jnp.log1p(far) / far - 1)
+
+
+def log_quotient(x: Array, y: Array) -> Array:
+    """`log(x / y)` to full relative precision, for positive `x` and `y` of any size."""
+
+    def split(value: Array) -> tuple[Array, Array]:
+        held = lax.stop_gradient(value)
+        mantissa, exponent = split_exponent(held)
+        return mantissa + (value - held) * power_of_two(-exponent, value.dtype), exponent
+
+    (mx, kx), (my, ky) = split(x), split(y)
+    # Within an octave the mantissas are compared at one exponent, so their difference is exact.
+    shift = jnp.clip(kx - ky, -1, 1)
+    mx = mx * power_of_two(shift, x.dtype)
+    return jnp.log1p((mx - my) / my) + (kx - ky - shift).astype(x.dtype) * math.log(2)

@@ -1,4 +1,4 @@
-"""Runs the engine on each shard of explicitly sharded operands.
+"""Runs the engine on each shard of explicitly sharded inputs.
 
 Under Explicit mesh axes an array's type says how it is split, so the engine can enter
 `shard_map` by itself: kernels then see whole local rows, and a split class axis costs only
@@ -8,13 +8,16 @@ the primitive lowers to plain XLA, which the partitioner handles.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from divax.kernels.class_axis import AxisName, ClassAxis
-from divax.kernels.operands import Operands
+from divax.kernels.roles import Features, Shared, has_role
+
+Tree = TypeVar("Tree")
 
 
 def axis_names(entry: AxisName) -> tuple[str, ...]:
@@ -22,41 +25,60 @@ def axis_names(entry: AxisName) -> tuple[str, ...]:
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
 
-def on_shards(
-    function: Callable[[Operands, ClassAxis], list[Array]], operands: Operands, axis: ClassAxis
-) -> list[Array]:
-    """`function(operands, axis)`, for a function whose results have one number a row."""
-    leaves = jax.tree.leaves(operands)
-    shardings = [jax.typeof(leaf).sharding for leaf in leaves]
-    sharded = [sharding for sharding in shardings if any(sharding.spec)]
-    if not sharded:
-        return function(operands, axis)
+def varying_axes(tree: Any) -> frozenset[str]:
+    """Inside `shard_map`, the mesh axes along which any of these arrays differs."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
 
-    # The first operand that splits a dimension decides how; a mesh axis can serve only once.
-    mesh = sharded[0].mesh
-    entries: list[AxisName] = [None] * leaves[0].ndim
+
+def _dimensions(node: Any, rank: int) -> tuple[Array, list[int | None]]:
+    """The array, and which of the call's dimensions each of its axes is."""
+    if isinstance(node, Shared):
+        return node.array, [*[None] * (node.array.ndim - 1), rank - 1]
+    if isinstance(node, Features):
+        return node.array, [*range(rank - 1), None]
+    return node, list(range(rank))
+
+
+def on_shards(
+    function: Callable[[Tree, ClassAxis], list[Array]], inputs: Tree, axis: ClassAxis, rank: int
+) -> list[Array]:
+    """`function(inputs, axis)`, for a function whose results have one number a row."""
+    # The first input that splits a dimension decides how; a mesh axis can serve only once.
+    entries: dict[int | None, AxisName] = {}
     used: set[str] = set()
-    for sharding in sharded:
-        for dimension, entry in enumerate(sharding.spec):
-            if entries[dimension] is None and used.isdisjoint(axis_names(entry)):
+    mesh = None
+    for node in jax.tree.leaves(inputs, is_leaf=has_role):
+        array, dimensions = _dimensions(node, rank)
+        sharding = jax.typeof(array).sharding
+        for dimension, entry in zip(dimensions, sharding.spec, strict=True):
+            mesh = sharding.mesh if entry else mesh
+            free = dimension is not None and dimension not in entries
+            if entry and free and used.isdisjoint(axis_names(entry)):
                 entries[dimension] = entry
                 used.update(axis_names(entry))
+    if mesh is None:
+        return function(inputs, axis)
 
-    def spec_of(leaf: Array) -> PartitionSpec:
-        sizes = zip(entries, leaf.shape, strict=True)
-        return PartitionSpec(*(None if size == 1 else entry for entry, size in sizes))
+    def spec_of(node: Any) -> Any:
+        array, dimensions = _dimensions(node, rank)
+        sizes = zip(dimensions, array.shape, strict=True)
+        spec = PartitionSpec(*(None if size == 1 else entries.get(each) for each, size in sizes))
+        return type(node)(spec) if has_role(node) else spec
 
-    size = axis.size
-    for name in axis_names(entries[-1]):
+    size, split = axis.size, axis_names(entries.get(rank - 1))
+    for name in split:
         size //= mesh.shape[name]
-    local = replace(axis, size=size, name=axis_names(axis.name) + axis_names(entries[-1]) or None)
+    local = replace(axis, size=size, name=axis_names(axis.name) + split or None)
+    specs = jax.tree.map(spec_of, inputs, is_leaf=has_role)
+    # Going manual over every axis keeps the kernel. `set()` means all that vmap has left.
+    manual = used if mesh.auto_axes or mesh.manual_axes else set()
     with jax.sharding.use_abstract_mesh(mesh):
         results: list[Array] = jax.shard_map(
             lambda shard: function(shard, local),
             mesh=mesh,
-            in_specs=(jax.tree.map(spec_of, operands),),
-            out_specs=PartitionSpec(*entries[:-1], None),
-            # Going manual over every axis keeps the kernel, where nothing else claims them.
-            axis_names=used if mesh.auto_axes or mesh.manual_axes else set(),
-        )(jax.tree.map(lambda x: jax.reshard(x, NamedSharding(mesh, spec_of(x))), operands))
+            in_specs=(specs,),
+            out_specs=PartitionSpec(*map(entries.get, range(rank - 1)), None),
+            axis_names=manual,
+        )(jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), inputs, specs))
     return results

@@ -18,7 +18,7 @@ from divax.kernels.class_axis import ClassAxis
 from divax.kernels.rows import LabelRows, Relative, Rows
 from divax.kernels.series import exp_remainder, kl_terms
 
-_DIFFERENCE_SERIES_RADIUS = 0.25
+_DIFFERENCE_SERIES_RADIUS = 1.0
 # The per-row quantities behind `Pair.log_ratio`, besides the normalisers.
 LOG_RATIO_NEEDS = ("drift", "identical")
 
@@ -87,6 +87,13 @@ class Side:
     def dominant(self) -> Array:
         """The class, if there is one, that holds most (over 77%) of the mass."""
         return (self.relative.weight >= 1) & (self.log_sum < 0.25)
+
+    def centred(self, x: Array, mean: Array, tail: Array) -> Array:
+        """`x` less its expectation `mean`. `tail` is `mean` without the dominant class's term.
+
+        At that class the subtraction would cancel, so the result comes from the other terms.
+        """
+        return jnp.where(self.dominant, -x * jnp.expm1(-self.log_sum) - tail, x - mean)
 
     @cached_property
     def mean_log_weight(self) -> Array:

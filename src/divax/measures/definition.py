@@ -1,10 +1,13 @@
 """What defines a measure, and the keywords that every measure takes."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from divax.distributions.form import Form, Numbers, Problem
+from jax import Array
+
+from divax.distributions.form import Form, Numbers
+from divax.distributions.problems import Problem
 from divax.kernels.backends import KERNELS
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import RowMeasure
@@ -14,19 +17,28 @@ Reduction = Literal["none", "sum", "mean"]
 Implementation = Literal["xla", "cpu", "gpu"] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measure:
     """A public measure.
 
     Attributes:
         name: The function's name, for error messages.
         rows: Its mathematics on categorical forms, one entry for each result.
+        closed_forms: Its formula for each parametric form. It takes the forms and the
+            parameters, and returns one array for each result.
         problems: Takes the parameters by name, and says which of their values are invalid.
+        finish: Takes a result for each row, and the parameters by name, and returns the final one.
+        finish_only: The parameters that only `finish` reads.
+        log_power: The power of the logarithm in its unit, which says how `base` scales it.
     """
 
     name: str
-    rows: tuple[RowMeasure, ...]
+    rows: tuple[RowMeasure, ...] = ()
+    closed_forms: Mapping[type, Callable[..., Sequence[Array]]] = field(default_factory=dict)
     problems: Callable[..., Iterable[Problem]] = lambda **parameters: ()
+    finish: Callable[..., Array] = lambda value, **parameters: value
+    finish_only: tuple[str, ...] = ()
+    log_power: float = 1
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,21 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.distributions.categorical import as_form
-from divax.distributions.form import Numbers, Problem, real_array
-from divax.distributions.layout import Layout, fit_to_rows
-from divax.distributions.pairing import layout_of, with_class_count
-from divax.kernels.class_axis import ClassAxis
-from divax.kernels.engine import Evaluation
-from divax.kernels.operands import Operands
-from divax.kernels.poison import poison
-from divax.kernels.setting import Setting
-from divax.kernels.sharding import on_shards
+from divax.distributions.categorical import Categorical, as_form
+from divax.distributions.form import Numbers, real_array
+from divax.distributions.layout import fit_to_rows
+from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
+from divax.distributions.problems import Problem, is_concrete, raise_first
+from divax.kernels.sharding import varying_axes
 from divax.measures.definition import Distribution, Measure, Options
+from divax.measures.per_row import RowSettings, categorical_values, parametric_values
 
 
 class _Arguments(NamedTuple):
@@ -38,7 +35,7 @@ def evaluate(
     *,
     mask: Numbers | None = None,
     base: Numbers | None = None,
-    **parameters: Numbers,
+    **parameters: Any,
 ) -> list[Array]:
     """The measure's results on these distributions, which are named as the user knows them."""
     arguments = _Arguments(
@@ -56,21 +53,6 @@ def evaluate(
     return results
 
 
-def is_concrete(x: Array) -> bool:
-    """Whether the value of `x` can be read now."""
-    return not isinstance(x, jax.core.Tracer)
-
-
-def raise_first(problems: Iterable[Problem]) -> None:
-    """Raises the first problem that has a row, and says which row."""
-    for rows, message in problems:
-        if is_concrete(rows) and rows.any():
-            if rows.size > 1:
-                first = jnp.unravel_index(jnp.argmax(rows), rows.shape[:-1])
-                message += f" The first such row is {[int(index) for index in first]}."
-            raise ValueError(message)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _compiled(
     measure: Measure, names: tuple[str, ...], options: Options, arguments: _Arguments
@@ -86,16 +68,32 @@ class _Call:
         self, measure: Measure, names: tuple[str, ...], options: Options, arguments: _Arguments
     ) -> None:
         self.measure, self.options = measure, options
-        self.forms = with_class_count(dict(zip(names, arguments.forms, strict=True)))
-        shards = 1 if options.axis_name is None else lax.axis_size(options.axis_name)
-        self.layout: Layout = layout_of(self.forms, options.axis, shards)
+        self.forms: Mapping[str, Any] = dict(zip(names, arguments.forms, strict=True))
+        check_family(self.forms)
+        kind = type(arguments.forms[0])
+        self.is_categorical = issubclass(kind, Categorical)
+        if not (measure.rows if self.is_categorical else kind in measure.closed_forms):
+            raise TypeError(
+                f"{measure.name} does not take {kind.__name__}. Give a categorical form."
+            )
+        if self.is_categorical:
+            self.forms = with_class_count(self.forms)
+            shards = 1 if options.axis_name is None else lax.axis_size(options.axis_name)
+            self.layout = layout_of(self.forms, options.axis, shards)
+        elif options.implementation not in (None, "xla") or options.axis_name is not None:
+            raise ValueError(
+                f"{kind.__name__} has no kernel or class axis. "
+                "Leave implementation and axis_name unset."
+            )
+        else:
+            self.layout = parametric_layout(self.forms, options.axis)
         self.parameters = {
             name: self.layout.per_row(value.astype(self.layout.dtype), name)
             for name, value in arguments.parameters.items()
         }
         self.base = self.layout.option(arguments.base, "base")
         self.mask = arguments.mask
-        kept = [form.kept(self.layout) for form in self.forms.values()]
+        kept = [form.kept(self.layout) for form in self.forms.values() if self.is_categorical]
         if self.mask is not None:
             self.mask = fit_to_rows(self.mask, "mask", self.layout.batch)[..., None]
             kept.append(self.mask.astype(bool))
@@ -115,28 +113,26 @@ class _Call:
     def _in_kept_rows(self, rows: Array) -> Array:
         return rows if self.keep is None else rows & self.keep
 
+    def _all_problems(self) -> Iterator[Problem]:
+        yield from self._keyword_problems()
+        for name, form in self.forms.items():
+            yield from form.problems(name, self.layout)
+
     def problems(self) -> Iterator[Problem]:
         """Every way in which a kept row can be invalid."""
-        found = [form.problems(name, self.layout) for name, form in self.forms.items()]
-        for problems in (self._keyword_problems(), *found):
-            for rows, message in problems:
-                yield Problem(self._in_kept_rows(rows), message)
+        return (Problem(self._in_kept_rows(rows), text) for rows, text in self._all_problems())
 
     def results(self) -> list[Array]:
         """The reduced results."""
-        layout, options = self.layout, self.options
-
-        def run(operands: Operands, axis: ClassAxis) -> list[Array]:
-            setting = Setting(axis, layout.dtype, options.implementation)
-            return Evaluation(self.measure.rows, setting)(operands)
-
-        rows = tuple(form.rows(layout) for form in self.forms.values())
-        operands = Operands(rows, self.keep, tuple(self.parameters.values()))
-        values = on_shards(run, operands, ClassAxis(layout.classes, options.axis_name))
-        for problem in self._keyword_problems():
-            values = poison(values, ~self._in_kept_rows(problem.rows))
-        if self.base is not None:
-            values = [value / jnp.log(self.base) for value in values]
+        # The engine checks categorical values as it reads them; all else is checked here.
+        problems = self._keyword_problems() if self.is_categorical else self._all_problems()
+        invalid = [self._in_kept_rows(rows) for rows, _ in problems]
+        valid = ~functools.reduce(jnp.logical_or, invalid) if invalid else None
+        settings = RowSettings(self.keep, valid, self.parameters, self.base)
+        compute = categorical_values if self.is_categorical else parametric_values
+        values = compute(
+            self.measure, list(self.forms.values()), self.layout, self.options, settings
+        )
         return [self._reduce(value[..., 0]) for value in values]
 
     def _reduce(self, values: Array) -> Array:
@@ -149,6 +145,6 @@ class _Call:
         if self.keep is not None and self.keep.size:
             count = jnp.sum(self.keep, dtype=jnp.int32) * (count // self.keep.size)
         # Inside shard_map, a mean of the shards' means would weight their rows unequally.
-        if shards := tuple(sorted(jax.typeof(total).manual_axis_type.varying)):
+        if shards := tuple(sorted(varying_axes(total))):
             total, count = lax.psum((total, count + jnp.zeros_like(total, jnp.int32)), shards)
         return total / jnp.maximum(count, 1).astype(total.dtype)

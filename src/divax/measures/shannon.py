@@ -1,14 +1,17 @@
 """Entropy, cross-entropy and the Kullback-Leibler divergence."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from divax.distributions.form import Numbers
+from divax.distributions.form import Form, Numbers
+from divax.distributions.parametric import Beta, Dirichlet, MultivariateNormal, Normal
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import Gradient, RowMeasure
 from divax.kernels.views import LOG_RATIO_NEEDS, Pair, Side, View, sides_of
+from divax.measures import dirichlet, normal
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 
@@ -18,11 +21,6 @@ def _per_input(side: Side, slope: Array) -> Array:
     return slope if side.rows.linear else side.prob * slope
 
 
-def _centred(p: Side, x: Array, mean: Array, tail: Array) -> Array:
-    """`x - mean`. At P's dominant class that would cancel, so it comes from the other terms."""
-    return jnp.where(p.dominant, -x * jnp.expm1(-p.log_sum) - tail, x - mean)
-
-
 def _entropy_gradient(view: View) -> Array:
     p = sides_of(view)[0]
     # The slope at p = 0 is infinite. That class's term is 0, so its slope is taken as 0 too.
@@ -30,13 +28,13 @@ def _entropy_gradient(view: View) -> Array:
 
 
 def _cross_entropy_gradient_in_p(pair: Pair) -> Array:
-    slope = _centred(pair.p, pair.q.log_weight, pair.mean_q_log_weight, pair.tail_q_log_weight)
+    slope = pair.p.centred(pair.q.log_weight, pair.mean_q_log_weight, pair.tail_q_log_weight)
     return _per_input(pair.p, -slope)
 
 
 def _kl_gradient_in_p(pair: Pair) -> Array:
     tail = pair.tail_log_ratio + pair.drift * jnp.expm1(-pair.p.log_sum)
-    slope = _centred(pair.p, pair.log_ratio, pair.finite_kl, tail)
+    slope = pair.p.centred(pair.log_ratio, pair.finite_kl, tail)
     return _per_input(pair.p, jnp.where(pair.p.support, slope, 0))
 
 
@@ -70,10 +68,37 @@ KL = RowMeasure(
     ),
 )
 
-_ENTROPY = Measure("entropy", (ENTROPY,))
-_CROSS_ENTROPY = Measure("cross_entropy", (CROSS_ENTROPY,))
-_KL = Measure("kl_divergence", (KL,))
-_DECOMPOSE = Measure("decompose", (ENTROPY, CROSS_ENTROPY, KL))
+_Formula = Callable[..., Array]
+
+
+def _by_sum(h: _Formula, kl: _Formula) -> tuple[_Formula, _Formula, _Formula]:
+    return h, lambda p, q: h(p) + kl(p, q), kl
+
+
+# H, CE and KL for each parametric form.
+_CLOSED_FORMS: dict[type, tuple[_Formula, ...]] = {
+    Normal: (normal.normal_entropy, normal.normal_cross_entropy, normal.normal_kl),
+    MultivariateNormal: _by_sum(normal.multivariate_entropy, normal.multivariate_kl),
+    Beta: _by_sum(dirichlet.dirichlet_entropy, dirichlet.dirichlet_kl),
+    Dirichlet: _by_sum(dirichlet.dirichlet_entropy, dirichlet.dirichlet_kl),
+}
+
+
+def _measure(name: str, *terms: int) -> Measure:
+    """The measure whose results are these of H (0), CE (1) and KL (2)."""
+
+    def closed_form(p: Form, *q: Form) -> list[Array]:
+        formulas = _CLOSED_FORMS[type(p)]
+        return [formulas[term](p, *q) if term else formulas[0](p) for term in terms]
+
+    rows = tuple((ENTROPY, CROSS_ENTROPY, KL)[term] for term in terms)
+    return Measure(name, rows, dict.fromkeys(_CLOSED_FORMS, closed_form))
+
+
+_ENTROPY = _measure("entropy", 0)
+_CROSS_ENTROPY = _measure("cross_entropy", 1)
+_KL = _measure("kl_divergence", 2)
+_DECOMPOSE = _measure("decompose", 0, 1, 2)
 
 
 class Decomposition(NamedTuple):

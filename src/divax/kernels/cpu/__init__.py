@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from divax.kernels.operands import Operands
-from divax.kernels.rows import LabelRows, LogitRows, Rows
+from divax.kernels.rows import BinaryRows, LabelRows, LogitRows, Rows
 
 # The order of each of these follows an enum in task.h.
 INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
@@ -31,6 +31,7 @@ _STATISTICS = (
     "finite_kl",
     "tail_log_ratio",
     "kl_divergence",
+    "scaled_js",
 )
 _TARGET = "divax_row_statistics"
 
@@ -81,6 +82,8 @@ class CpuKernel:
         if isinstance(operands.rows[-1], LabelRows):
             return "the kernel takes Labels only as P, beside a Q of another form"
         for rows in operands.rows:
+            if isinstance(rows, BinaryRows):
+                return "the kernel takes a Bernoulli only by its logits"
             if not isinstance(rows, LabelRows) and jnp.issubdtype(rows.values.dtype, jnp.integer):
                 return "the kernel does not read integer counts"
         return None
@@ -94,8 +97,10 @@ class CpuKernel:
 
     def pull_back(
         self, operands: Operands, name: str, cotangent: Array, sides: list[int], classes: int
-    ) -> list[Array]:
+    ) -> list[Array] | None:
         """The gradient of a measure in each side's values, times `cotangent`."""
+        if name == "scaled_js" and any(operands.rows[side].linear for side in sides):
+            return None
         shape = jnp.broadcast_shapes((*operands.batch_shape, classes), cotangent.shape)
         dtypes = [operands.rows[side].values.dtype for side in sides]
         # The kernel writes float32 and bfloat16, and leaves float16 for XLA to round.

@@ -10,7 +10,7 @@ struct Pair {
   Side p, q;
   Floats* log_ratio;  // Before the drift is taken off; NaN where either side lacks the class.
   Ints unsupported, identical;
-  Floats mean_q_log_weight, tail_q_log_weight, drift, finite_kl, tail_log_ratio;
+  Floats mean_q_log_weight, tail_q_log_weight, drift, finite_kl, tail_log_ratio, scaled_js;
 };
 
 // p * KlCurve(log(p/q)) is p log(p/q) - p + q, which would cancel for a small log-ratio.
@@ -43,28 +43,47 @@ void SumCrossEntropy(const Tile& tile, Pair& pair) {
   pair.tail_q_log_weight = sums[1];
 }
 
+// Takes log(p/q) for each class, exact but for the drift. NaN where either side lacks the class.
+template <bool kLowP, bool kLowQ>
+struct LogRatios {
+  Side p, q;
+  DoubleWord origin = TwoDifference(p.origin, q.origin);
+  DoubleWord shift = TwoDifference(origin.hi, q.log_sum - p.log_sum);
+
+  // Without kExactShift, a rounding of the shift adds to the drift. That saves a subtraction,
+  // but a drift that is reported must be the one that ../views.py would find.
+  template <bool kExactShift>
+  INLINE Floats At(int64_t j) const {
+    const DoubleWord gap = TwoDifference(p.hi[j], q.hi[j]);
+    Floats low = kExactShift ? (gap.lo - origin.lo) - shift.lo : gap.lo - (shift.lo + origin.lo);
+    if constexpr (kLowP) low += p.lo[j];
+    if constexpr (kLowQ) low -= q.lo[j];
+    return (gap.hi - shift.hi) + low;
+  }
+};
+
+template <typename Use>
+INLINE void WithLogRatios(const Pair& pair, Use use) {
+  if (pair.p.has_lo && pair.q.has_lo) return use(LogRatios<true, true>{pair.p, pair.q});
+  if (pair.p.has_lo) return use(LogRatios<true, false>{pair.p, pair.q});
+  if (pair.q.has_lo) return use(LogRatios<false, true>{pair.p, pair.q});
+  use(LogRatios<false, false>{pair.p, pair.q});
+}
+
 // With kInDetail, also keeps what gradients and other divergences need.
-template <bool kLowP, bool kLowQ, bool kInDetail, typename Tile>
-void SumKlAs(const Tile& tile, Pair& pair) {
-  const Side p = pair.p, q = pair.q;
+template <bool kInDetail, typename Tile, typename Ratios>
+void SumKl(const Tile& tile, const Ratios ratios, Pair& pair) {
+  const Side &p = ratios.p, &q = ratios.q;
   Floats* const log_ratio = pair.log_ratio;
   const Floats dominant = p.DominantWeight();
-  const DoubleWord origin = TwoDifference(p.origin, q.origin);
-  const DoubleWord shift = TwoDifference(origin.hi, q.log_sum - p.log_sum);
-  const Floats shift_lo = shift.lo + origin.lo;
   Prefetcher p_ahead = p.ahead, q_ahead = q.ahead;
 
   struct Ratio {
     Floats gap, raw, curve;
   };
   const auto make = [&](int64_t j) {
-    const DoubleWord gap = TwoDifference(p.hi[j], q.hi[j]);
-    // Rounding shift_lo only adds to the drift, but a reported drift must be ../views.py's.
-    Floats low = kInDetail ? (gap.lo - origin.lo) - shift.lo : gap.lo - shift_lo;
-    if constexpr (kLowP) low += p.lo[j];
-    if constexpr (kLowQ) low -= q.lo[j];
-    const Floats raw = (gap.hi - shift.hi) + low;
-    return Ratio{gap.hi, raw, KlCurve(raw)};
+    const Floats raw = ratios.template At<kInDetail>(j);
+    return Ratio{p.hi[j] - q.hi[j], raw, KlCurve(raw)};
   };
   Floats widest{}, largest{}, sums[kInDetail ? 3 : 2];
   tile.Sum(sums, make, [&](int64_t j, Ratio made, auto& sum) {
@@ -96,14 +115,6 @@ void SumKlAs(const Tile& tile, Pair& pair) {
     pair.tail_log_ratio = sums[2];
     pair.identical = ~tile.RowAny(largest != 0.f);
   }
-}
-
-template <bool kInDetail, typename Tile>
-INLINE void SumKl(const Tile& tile, Pair& pair) {
-  if (pair.p.has_lo && pair.q.has_lo) return SumKlAs<true, true, kInDetail>(tile, pair);
-  if (pair.p.has_lo) return SumKlAs<true, false, kInDetail>(tile, pair);
-  if (pair.q.has_lo) return SumKlAs<false, true, kInDetail>(tile, pair);
-  SumKlAs<false, false, kInDetail>(tile, pair);
 }
 
 }  // namespace

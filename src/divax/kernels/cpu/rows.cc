@@ -1,25 +1,26 @@
 // Decides which passes a call needs, and runs them on each tile. Compiled once for each
 // instruction set.
-#include "gradients.h"
+#include "jensen_shannon.h"
 
 namespace divax {
 namespace {
 
 struct Passes {
-  bool gradient, hard_labels, mean, cross_entropy, kl, detail;
+  bool gradient, hard_labels, mean, cross_entropy, js, kl, detail;
   Logs p_logs, q_logs;
   int count;
 
   explicit Passes(const Task& task) {
-    const auto wants = [&](auto... statistics) { return (... || task.results[statistics]); };
+    const auto wants = [&](auto... statistics) { return (false || ... || task.results[statistics]); };
     const auto in_p = [&](Statistic measure) { return task.gradients[0] && task.measure == measure; };
     gradient = task.cotangent.data;
-    hard_labels = task.p.form == kLabels && !task.p.option.data && task.q.form == kLogits;
     mean = in_p(kEntropy) || wants(kEntropy, kMeanLogWeight);
     cross_entropy = in_p(kCrossEntropy) || wants(kCrossEntropy, kMeanQLogWeight, kTailQLogWeight);
     detail = task.gradients[1] || in_p(kKlDivergence) ||
              wants(kDrift, kIdentical, kFiniteKl, kTailLogRatio);
-    kl = detail || wants(kKlDivergence);
+    js = gradient ? task.measure == kScaledJs : wants(kScaledJs);
+    kl = js || detail || wants(kKlDivergence);
+    hard_labels = task.p.form == kLabels && !task.p.option.data && task.q.form == kLogits && !js;
     q_logs = kl ? Logs::kDouble : Logs::kSingle;
     p_logs = kl || mean ? q_logs : Logs::kNone;
     count = 1 + (hard_labels ? gradient : cross_entropy + kl);
@@ -51,6 +52,7 @@ void WriteStatistics(const Tile& tile, const Pair& pair, Ints keep, Ints valid) 
   value(kEntropy, pair.p.log_sum - pair.p.mean_log_weight, Ints{});
   value(kCrossEntropy, pair.q.log_sum - pair.mean_q_log_weight, pair.unsupported);
   value(kKlDivergence, pair.finite_kl, pair.unsupported);
+  value(kScaledJs, pair.scaled_js, pair.unsupported);
   tile.Write(kPTop, pair.p.top);
   tile.Write(kPLogSum, pair.p.log_sum);
   tile.Write(kQTop, pair.q.top);
@@ -86,7 +88,11 @@ void Compute(const Tile& tile, const Passes& passes, Pair& pair) {
                     : ReadSide<false>(tile, task.p, passes.p_logs, pair.p);
       }
       if (passes.cross_entropy) SumCrossEntropy(tile, pair);
-      if (passes.kl) passes.detail ? SumKl<true>(tile, pair) : SumKl<false>(tile, pair);
+      if (passes.kl) WithLogRatios(pair, [&](auto ratios) {
+        if (passes.js) return SumJs(tile, ratios, pair);
+        if (passes.detail) return SumKl<true>(tile, ratios, pair);
+        SumKl<false>(tile, ratios, pair);
+      });
     }
   }
   const Ints valid = pair.p.valid & pair.q.valid;
@@ -94,6 +100,7 @@ void Compute(const Tile& tile, const Passes& passes, Pair& pair) {
   const GradientWriter<Tile> writer{tile, keep, valid};
   if (passes.hard_labels) return WriteLabelGradient(writer, label, pair.q);
   pair.p.ahead.step = pair.q.ahead.step = 0;
+  if (passes.js) return WriteJsGradients(writer, pair);
   if (task.gradients[0]) WriteGradientInP(writer, pair);
   if (task.gradients[1]) WriteGradientInQ(writer, pair);
 }

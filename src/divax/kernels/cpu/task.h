@@ -23,6 +23,7 @@ enum Statistic : int32_t {
   kFiniteKl,
   kTailLogRatio,
   kKlDivergence,
+  kScaledJs,
   kStatisticCount,
 };
 

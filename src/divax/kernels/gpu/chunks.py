@@ -58,7 +58,7 @@ def chunk_statistics(
     """The statistics of one chunk, with the optional `sums`. This is the kernel's arithmetic."""
     sides = [_ChunkSide(x, t) for x, t in zip(logits, temperatures, strict=True)]
     p, q = sides[0], sides[-1]
-    results = {}
+    results: Statistics = {}
     for name, side in zip("pq", sides, strict=False):
         results |= {f"{name}.top": side.top, f"{name}.rest": side.rest}
     if "entropy" in sums:

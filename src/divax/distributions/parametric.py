@@ -1,0 +1,252 @@
+"""Distributions given by a few parameters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from divax.distributions.categorical import Categorical, is_negative
+from divax.distributions.form import Form
+from divax.distributions.layout import Layout, Shape, with_rank
+from divax.distributions.problems import Problem
+from divax.kernels.double_word import is_nonzero
+from divax.kernels.rows import BinaryRows, LogitRows, Rows
+
+
+class Parametric(Form, ABC):
+    """A form whose measures have closed formulas."""
+
+    @property
+    def event_size(self) -> int | None:
+        """The length of the event axis, if there is one. The two sides must agree on it."""
+        sizes = {
+            size
+            for name, x in self.parameters.items()
+            for size in (x.shape or (0,))[max(0, x.ndim - self.event_ranks[name]) :]
+            if self.event_ranks[name]
+        }
+        too_few = any(x.ndim < self.event_ranks[name] for name, x in self.parameters.items())
+        if len(sizes) > 1 or too_few:
+            shapes = ", ".join(f"{name} {x.shape}" for name, x in self.parameters.items())
+            raise ValueError(
+                f"{type(self).__name__} has shapes {shapes}. Vectors need the shape (..., d), and "
+                "matrices (..., d, d)."
+            )
+        return next(iter(sizes), None)
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """The parameters that were given."""
+        return {name: x for name in self.event_ranks if (x := getattr(self, name)) is not None}
+
+    def arranged(self, layout: Layout, keep: Array | None = None) -> Self:
+        """In the layout's rank and dtype, with valid parameters in the masked rows."""
+
+        def arrange(name: str, x: Array) -> Array:
+            rank = self.event_ranks[name]
+            x = with_rank(x.astype(layout.dtype), len(layout.batch) + rank)
+            if keep is None:
+                return x
+            filler = with_rank(jnp.eye(x.shape[-1], dtype=x.dtype), x.ndim) if rank == 2 else 1
+            return jnp.where(keep.reshape(keep.shape[:-1] + (1,) * rank), x, filler)
+
+        return self.with_fields({name: arrange(name, x) for name, x in self.parameters.items()})
+
+    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
+        """The ways in which a row can be invalid."""
+        for rows, message in lax.stop_gradient(self.arranged(layout)).invalid(name):
+            yield Problem(rows[..., None], message)
+
+    @abstractmethod
+    def invalid(self, name: str) -> Iterator[Problem]:
+        """The same, for an arranged form, with rows of the batch's rank."""
+
+
+def _not_positive(x: Array) -> Array:
+    return is_negative(x) | ~is_nonzero(x) | (x == jnp.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Bernoulli(Categorical):
+    """Independent yes-or-no events: one value for each element. Give `probs` or `logits`.
+
+    Args:
+        probs: The chance of a yes, from 0 to 1. Hard labels may be booleans or integers.
+        logits: The log-odds of a yes. `inf` and `-inf` are certainties.
+
+    Example:
+        >>> loss = dx.cross_entropy(dx.Bernoulli(probs=[1, 0]), dx.Bernoulli(logits=[0.0, -30.0]))
+        >>> print(f"{loss[0]:.4f} {loss[1]:.3e}")
+        0.6931 9.358e-14
+    """
+
+    probs: Any = None
+    logits: Any = None
+    event_ranks: ClassVar = {"probs": 0, "logits": 0}
+    classes_last: ClassVar = True
+
+    def __post_init__(self) -> None:
+        if (self.probs is None) == (self.logits is None):
+            raise TypeError("Bernoulli needs exactly one of probs= and logits=.")
+        self._convert("probs", "logits")
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (self.logits if self.probs is None else self.probs,)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.arrays[0].shape, 2)
+
+    def rows(self, layout: Layout) -> Rows:
+        x = with_rank(self.arrays[0].astype(layout.dtype), len(layout.batch))
+        if self.probs is not None:
+            return BinaryRows(jnp.stack([1 - x, x], axis=-1))
+        # The likelier outcome gets the logit 0, so that +inf needs no special case.
+        return LogitRows(jnp.stack([jnp.where(x > 0, -x, 0), jnp.where(x > 0, 0, x)], axis=-1))
+
+    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
+        if self.probs is not None:
+            x = with_rank(self.probs.astype(layout.dtype), len(layout.batch))[..., None]
+            yield Problem(
+                is_negative(x) | (x > 1),
+                f"{name}'s probs must be from 0 to 1. If they are log-odds, pass logits= instead.",
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Normal(Parametric):
+    """Independent normal distributions: one value for each element.
+
+    Args:
+        loc: The means.
+        scale: The standard deviations, which are positive. Broadcasts against `loc`.
+
+    Example:
+        >>> print(dx.kl_divergence(dx.Normal([0.0, 2.0], 1.0), dx.Normal(0.0, 1.0)))
+        [0. 2.]
+    """
+
+    loc: Any
+    scale: Any
+    event_ranks: ClassVar = {"loc": 0, "scale": 0}
+
+    def __post_init__(self) -> None:
+        self._convert("loc", "scale")
+
+    def invalid(self, name: str) -> Iterator[Problem]:
+        yield Problem(
+            _not_positive(self.scale),
+            f"{name}'s scale must be positive and finite. For a log-variance v, pass exp(v / 2).",
+        )
+        yield Problem(jnp.isinf(self.loc), f"{name}'s loc must be finite.")
+
+
+@dataclass(frozen=True, eq=False)
+class MultivariateNormal(Parametric):
+    """Normal distributions over the last axis. Give `scale_tril` or `covariance`.
+
+    Args:
+        loc: The means, of shape `(..., d)`.
+        scale_tril: Lower-triangular Cholesky factors with a positive diagonal, `(..., d, d)`.
+        covariance: Symmetric positive definite matrices, `(..., d, d)`.
+
+    Example:
+        >>> p = dx.MultivariateNormal([1.0, 1.0], covariance=jnp.eye(2))
+        >>> print(dx.kl_divergence(p, dx.MultivariateNormal([0.0, 0.0], jnp.eye(2))))
+        1.0
+    """
+
+    loc: Any
+    scale_tril: Any = None
+    covariance: Any = None
+    event_ranks: ClassVar = {"loc": 1, "scale_tril": 2, "covariance": 2}
+
+    def __post_init__(self) -> None:
+        if (self.scale_tril is None) == (self.covariance is None):
+            raise TypeError("MultivariateNormal needs exactly one of scale_tril= and covariance=.")
+        self._convert("loc", "scale_tril", "covariance")
+
+    @property
+    def factor(self) -> Array:
+        """The Cholesky factor of the covariance."""
+        if self.covariance is None:
+            return jnp.tril(self.scale_tril)
+        factor: Array = jnp.linalg.cholesky(self.covariance)
+        return factor
+
+    def invalid(self, name: str) -> Iterator[Problem]:
+        yield Problem(jnp.isinf(self.loc).any(-1), f"{name}'s loc must be finite.")
+        diagonal = jnp.diagonal(self.factor, axis1=-2, axis2=-1)
+        if self.covariance is None:
+            yield Problem(
+                (abs(jnp.triu(self.scale_tril, 1)) > 0).any((-2, -1))
+                | _not_positive(diagonal).any(-1),
+                f"{name}'s scale_tril must be lower-triangular with a positive diagonal. "
+                "If it is a covariance, pass it as covariance=.",
+            )
+            return
+        matrix = self.covariance
+        scales = jnp.sqrt(abs(jnp.diagonal(matrix, axis1=-2, axis2=-1)))
+        lopsided = abs(matrix - matrix.mT) > 0.01 * scales[..., None] * scales[..., None, :]
+        yield Problem(
+            lopsided.any((-2, -1)),
+            f"{name}'s covariance is not symmetric. If it is a factor, pass it as scale_tril=.",
+        )
+        yield Problem(
+            ~(diagonal > 0).all(-1) & ~jnp.isnan(matrix).any((-2, -1)),
+            f"{name}'s covariance is not positive definite. If it is singular, add a little to "
+            "its diagonal.",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Dirichlet(Parametric):
+    """Dirichlet distributions over the last axis.
+
+    Args:
+        concentration: Positive, of shape `(..., d)`.
+
+    Example:
+        >>> p, q = dx.Dirichlet([1e5, 2e5, 3e5]), dx.Dirichlet([100100.0, 2e5, 3e5])
+        >>> print(f"{dx.kl_divergence(p, q):.5f}")
+        0.04165
+    """
+
+    concentration: Any
+    event_ranks: ClassVar = {"concentration": 1}
+
+    def __post_init__(self) -> None:
+        self._convert("concentration")
+
+    def invalid(self, name: str) -> Iterator[Problem]:
+        rows = _not_positive(self.concentration).any(-1)
+        yield Problem(rows, f"{name}'s concentration must be positive and finite.")
+
+
+@dataclass(frozen=True, eq=False)
+class Beta(Parametric):
+    """Independent beta distributions: one value for each element.
+
+    Args:
+        a: The positive weight of 1.
+        b: The positive weight of 0. Broadcasts against `a`.
+
+    Example:
+        >>> print(f"{dx.entropy(dx.Beta(2.0, 2.0)):.4f}")
+        -0.1251
+    """
+
+    a: Any
+    b: Any
+    event_ranks: ClassVar = {"a": 0, "b": 0}
+
+    def __post_init__(self) -> None:
+        self._convert("a", "b")
+
+    def invalid(self, name: str) -> Iterator[Problem]:
+        rows = _not_positive(self.a) | _not_positive(self.b)
+        yield Problem(rows, f"{name}'s a and b must be positive and finite.")

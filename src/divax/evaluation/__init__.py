@@ -1,0 +1,1 @@
+"""Evaluation in bulk: all-pairs tables, and comparisons of arrays and files."""

@@ -1,0 +1,23 @@
+"""Turns the encodings that the engine cannot read directly into ones that it can."""
+
+import numpy as np
+from jax import Array
+
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.projection import ProjectedRows
+from divax.kernels.rows import Rows
+from divax.kernels.top_k import TopKRows, coarsen
+
+AnyRows = Rows | ProjectedRows | TopKRows
+
+
+def resolve(
+    sides: tuple[AnyRows, ...], keep: Array | None, axis: ClassAxis, dtype: np.dtype
+) -> tuple[tuple[Rows, ...], ClassAxis]:
+    """The rows to measure, and their class axis."""
+    projected = tuple(x.project(keep, dtype) if isinstance(x, ProjectedRows) else x for x in sides)
+    direct = tuple(x for x in projected if not isinstance(x, TopKRows))
+    if len(direct) == len(sides):
+        return direct, axis
+    coarse = coarsen(projected, keep, axis, dtype)
+    return coarse, ClassAxis(coarse[0].values.shape[-1])

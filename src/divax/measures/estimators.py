@@ -1,0 +1,118 @@
+"""Entropy estimated from a sample's counts, with less bias than the entropy of its histogram."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from divax.distributions.categorical import Counts
+from divax.distributions.form import Form, Numbers
+from divax.distributions.problems import Problem
+from divax.kernels.double_word import horner
+from divax.kernels.row_measure import RowMeasure
+from divax.kernels.series import one_minus_exp
+from divax.kernels.views import Side
+from divax.measures.definition import Measure, Options, Reduction
+from divax.measures.evaluate import evaluate
+
+_TABLE_SIZE = 64
+
+
+def _counts(p: Side) -> Array:
+    return p.rows.values.astype(p.dtype)
+
+
+def _miller_madow(p: Side) -> Array:
+    seen = p.axis.sum(p.support.astype(p.dtype))
+    return p.entropy + (seen - 1) / (2 * p.axis.sum(_counts(p)))
+
+
+def _grassberger_table() -> np.ndarray:
+    """`log n - G(n)` for small n. G(1) = -γ - log 2, and G grows by 2/(n - 1) at each even n."""
+    n = np.arange(1, _TABLE_SIZE)
+    steps = np.where(n % 2 == 0, 2 / np.maximum(n - 1, 1), 0)
+    return np.append(0, np.log(n) - (np.cumsum(steps) - np.euler_gamma - math.log(2)))
+
+
+def _grassberger(p: Side) -> Array:
+    counts = lax.stop_gradient(_counts(p))
+    index = jnp.minimum(counts, _TABLE_SIZE - 1).astype(jnp.int32)
+    small = jnp.asarray(_grassberger_table(), p.dtype)[index]
+    # G(2m) = G(2m + 1) = ψ(m + ½) + log 2, and this is the series of ψ(m + ½) - log m.
+    m = jnp.floor(jnp.maximum(counts, _TABLE_SIZE) / 2)
+    excess = horner(1 / (m * m), [0, 1 / 24, -7 / 960, 31 / 8064, -127 / 30720])
+    large = jnp.log1p((counts % 2) / (2 * m)) - excess
+    return p.entropy + p.axis.sum(p.prob * jnp.where(counts < _TABLE_SIZE, small, large))
+
+
+def _chao_shen(p: Side) -> Array:
+    counts = _counts(p)
+    total = p.axis.sum(counts)
+    # If every class was seen once, the usual convention keeps the coverage above 0.
+    singletons = jnp.minimum(p.axis.sum((counts == 1).astype(p.dtype)), total - 1)
+    log_covered = jnp.log1p(-singletons / total) + p.log_prob
+    covered = jnp.exp(log_covered)
+    uncertain = p.support & (covered < 1)
+    seen = one_minus_exp(-total * jnp.log1p(-jnp.where(uncertain, covered, 0.5)))
+    return p.axis.sum(
+        jnp.where(p.support, -covered * log_covered / jnp.where(uncertain, seen, 1), 0)
+    )
+
+
+def _problems(fractional: Array) -> Iterator[Problem]:
+    yield Problem(
+        fractional > 0,
+        "counts must be whole numbers of observations. For weights, use entropy(Counts(...)).",
+    )
+
+
+_METHODS = {
+    formula.__name__[1:]: Measure(
+        "estimate_entropy", (RowMeasure(formula),), problems=_problems, finish_only=("fractional",)
+    )
+    for formula in (_miller_madow, _grassberger, _chao_shen)
+}
+
+
+def estimate_entropy(
+    counts: Numbers | Counts,
+    method: Literal["miller_madow", "grassberger", "chao_shen"] = "miller_madow",
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    base: Numbers | None = None,
+) -> Array:
+    """The entropy of the source of N observations, from how often each class was seen.
+
+    With counts n and frequencies p = n/N, the methods are:
+
+    - `"miller_madow"`: H(p) + (classes seen - 1) / 2N.
+    - `"grassberger"` (2003): log N - Σ p G(n), with G(n) = ψ(⌊n/2⌋ + ½) + log 2.
+    - `"chao_shen"`: -Σ c log c / (1 - (1 - c)^N), with c = p (1 - classes seen once / N).
+
+    The keywords are those of `kl_divergence`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(f"{dx.estimate_entropy([5, 5, 0]):.4f}")
+        0.7431
+    """
+    if method not in _METHODS:
+        raise ValueError(f"method={method!r} is unknown. Use one of {list(_METHODS)}.")
+    form = counts if isinstance(counts, Form) else Counts(counts)
+    if not isinstance(form, Counts) or form.option("pseudocount") is not None:
+        raise TypeError(
+            "counts must be an array of observed counts, or Counts with no pseudocount."
+        )
+    x = lax.stop_gradient(form.x)
+    fractional = jnp.any(x % 1 > 0, axis=axis) if jnp.issubdtype(x.dtype, jnp.floating) else 0
+    options, settings = Options(axis, reduction), {"mask": mask, "base": base}
+    return evaluate(_METHODS[method], {"counts": form}, options, fractional=fractional, **settings)[
+        0
+    ]

@@ -1,0 +1,210 @@
+"""Hellinger distance, total variation, chi-squared, and the user's own f-divergence."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from divax.distributions.form import Numbers
+from divax.distributions.problems import is_concrete
+from divax.kernels.class_axis import AxisName
+from divax.kernels.poison import poison
+from divax.kernels.row_measure import RowMeasure
+from divax.kernels.series import one_minus_exp, safe_exp, safe_sqrt, with_value
+from divax.kernels.views import Pair
+from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
+from divax.measures.evaluate import evaluate
+from divax.measures.terms import ordered
+
+
+def _by_overlap(distance: Array, overlap: Array) -> Array:
+    """`distance`, which equals `1 - overlap`: each is accurate, in gradient too, when small."""
+    return jnp.where(distance < 0.5, distance, 1 - overlap)
+
+
+def _squared_hellinger(pair: Pair) -> Array:
+    _, larger, gap = ordered(pair, pair.log_ratio)
+    terms = larger * jnp.where(pair.common, jnp.square(one_minus_exp(gap / 2)), 1)
+    overlap = jnp.where(pair.common, larger * jnp.exp(-gap / 2), 0)
+    return _by_overlap(*pair.axis.sum_both(terms / 2, overlap))
+
+
+def _total_variation(pair: Pair) -> Array:
+    sign = lax.stop_gradient(jnp.sign(pair.difference))  # Unlike abs, it gives slope 0 at 0.
+    overlap = jnp.where(sign > 0, pair.q.prob, pair.p.prob)
+    return _by_overlap(*pair.axis.sum_both(sign * pair.difference / 2, overlap))
+
+
+def _chi_squared(pair: Pair) -> Array:
+    p_larger, _, gap = ordered(pair, pair.log_ratio)
+    # p²/q comes from logarithms, since it can be large where both p and q underflow.
+    lead = jnp.where(p_larger, safe_exp(pair.p.log_prob + pair.log_ratio), pair.q.prob)
+    shortfall = jnp.square(one_minus_exp(gap))
+    terms = jnp.where(pair.common, lead * shortfall, pair.q.prob - 2 * pair.p.prob)
+    return pair.axis.sum(terms) + jnp.where(pair.unsupported, jnp.inf, 0)
+
+
+def _f_divergence(
+    f: Callable[[Array], Array], pair: Pair, at_infinity: Array, at_zero: Array
+) -> Array:
+    p, q, reach = pair.p.prob, pair.q.prob, -math.log(jnp.finfo(pair.dtype).tiny) - 1
+    one = jnp.ones((1,) * p.ndim, pair.dtype)
+    at_one, slope = jax.jvp(f, (one,), (one,))
+    inside = pair.common & (abs(pair.log_ratio) < reach)
+    log_ratio = jnp.where(inside, pair.log_ratio, 0)
+    # XLA would simplify a log in f against this exp, and f would see two different ratios.
+    ratio = lax.optimization_barrier(jnp.exp(log_ratio))
+    # The tangent at 1 sums to 0. Taking it off removes the rounding of the ratio to first order.
+    curved = f(ratio) - slope * (ratio - 1)
+    terms = jnp.where(log_ratio > 0, p * (curved * jnp.exp(-log_ratio)), q * curved)
+
+    p_larger, larger, _ = ordered(pair, pair.log_ratio)
+    limit = jnp.where(p_larger, at_infinity - slope, at_zero + slope)
+    one_sided = pair.p.support != pair.q.support
+    at_limit = one_sided | (pair.common & ~inside & (larger > 0))
+    terms = jnp.where(inside, terms, larger * jnp.where(at_limit & jnp.isfinite(limit), limit, 0))
+    infinite = pair.axis.any(one_sided & (limit == jnp.inf))
+    # An infinite limit does not give f at a ratio that is finite but out of the floats' range.
+    unknown = pair.axis.any(at_limit & (jnp.isnan(limit) | (~one_sided & jnp.isinf(limit))))
+    total = pair.axis.sum(terms)
+    total = jnp.where(total < at_one, with_value(at_one, total), total)
+    return poison(total + jnp.where(infinite, jnp.inf, 0), ~unknown)
+
+
+@functools.lru_cache(maxsize=64)
+def _measure_of(f: Callable[[Array], Array]) -> Measure:
+    return Measure("f_divergence", (RowMeasure(functools.partial(_f_divergence, f), inline=True),))
+
+
+_HELLINGER = Measure("hellinger_distance", (RowMeasure(_squared_hellinger),), finish=safe_sqrt)
+_TOTAL_VARIATION = Measure("total_variation", (RowMeasure(_total_variation),))
+_CHI_SQUARED = Measure("chi_squared_divergence", (RowMeasure(_chi_squared),))
+
+
+def hellinger_distance(
+    p: Distribution,
+    q: Distribution,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The Hellinger distance √(½ Σ (√p - √q)²), from 0 to 1.
+
+    Takes the keywords of `kl_divergence`, except `base`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(f"{dx.hellinger_distance([0.5, 0.5], [1.0, 0.0]):.4f}")
+        0.5412
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    return evaluate(_HELLINGER, {"p": p, "q": q}, options, mask=mask)[0]
+
+
+def total_variation(
+    p: Distribution,
+    q: Distribution,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The total variation distance ½ Σ |p - q|, from 0 to 1.
+
+    Takes the keywords of `kl_divergence`, except `base`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(f"{dx.total_variation([0.6, 0.3, 0.1], [0.3, 0.3, 0.4]):.4f}")
+        0.3000
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    return evaluate(_TOTAL_VARIATION, {"p": p, "q": q}, options, mask=mask)[0]
+
+
+def chi_squared_divergence(
+    p: Distribution,
+    q: Distribution,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Pearson's divergence Σ (p - q)² / q.
+
+    Takes the keywords of `kl_divergence`, except `base`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(f"{dx.chi_squared_divergence([0.8, 0.2], [0.5, 0.5]):.4f}")
+        0.3600
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    return evaluate(_CHI_SQUARED, {"p": p, "q": q}, options, mask=mask)[0]
+
+
+def f_divergence(
+    f: Callable[[Array], Array],
+    p: Distribution,
+    q: Distribution,
+    *,
+    at_zero: Numbers | None = None,
+    slope_at_infinity: Numbers | None = None,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    axis_name: AxisName = None,
+) -> Array:
+    """The f-divergence Σ q f(p/q). It is as accurate as `f` is.
+
+    Args:
+        f: A convex, elementwise JAX function with f(1) = 0.
+        p: The first distribution, in any categorical form.
+        q: The second.
+        at_zero: The limit of f(r) as r → 0, which may be `inf`. Needed where p = 0 < q.
+        slope_at_infinity: The limit of f(r)/r as r → ∞. Needed where q = 0 < p.
+        axis: As in `kl_divergence`.
+        mask: As in `kl_divergence`.
+        reduction: As in `kl_divergence`.
+        axis_name: As in `kl_divergence`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Raises:
+        ValueError: If a row needs a limit that was not given. Under `jit`, that row is NaN.
+
+    Example:
+        >>> kl = dx.f_divergence(lambda r: r * jnp.log(r), [1.0, 0.0], [0.5, 0.5], at_zero=0.0)
+        >>> print(f"{kl:.4f}")
+        0.6931
+    """
+    options, forms = Options(axis, reduction, None, axis_name), {"p": p, "q": q}
+    limits = {"at_infinity": slope_at_infinity, "at_zero": at_zero}
+    given = {name: math.nan if limit is None else limit for name, limit in limits.items()}
+    (result,) = evaluate(_measure_of(f), forms, options, mask=mask, **given)
+    unexplained = jnp.isnan(result)
+    if is_concrete(unexplained) and unexplained.any():
+        unexplained &= ~jnp.isnan(evaluate(_TOTAL_VARIATION, forms, options, mask=mask)[0])
+        if unexplained.any():
+            raise ValueError(
+                "f has no value at some p/q. Where p or q is 0, pass f's limits as at_zero= and "
+                "slope_at_infinity=; a ratio beyond the range of floats needs a finite limit."
+            )
+    return result

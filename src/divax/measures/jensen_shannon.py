@@ -1,0 +1,231 @@
+"""The Jensen-Shannon divergence, and the distillation loss that generalises it.
+
+Both come from JS / (w (1 - w)), which is KL(P‖Q) at w = 0 and KL(Q‖P) at w = 1.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from divax.distributions.categorical import as_form
+from divax.distributions.form import Numbers
+from divax.distributions.problems import Problem
+from divax.distributions.tempering import tempered
+from divax.kernels.class_axis import AxisName
+from divax.kernels.row_measure import Gradient, RowMeasure
+from divax.kernels.series import log1p_excess_series, one_minus_exp, safe_sqrt
+from divax.kernels.views import Pair
+from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
+from divax.measures.evaluate import evaluate
+from divax.measures.shannon import KL
+from divax.measures.terms import Ordered, at_most, ordered
+
+_LARGEST_GAP = 80  # exp of this is finite, and beyond it the smaller side is as good as 0.
+
+
+class _Parts(NamedTuple):
+    """A class's term is `larger * loss * (own - other)`, where `own >= 0 >= other`.
+
+    `loss` is 1 - smaller/larger. With m the mixture, `own` and `other` are log(1 + x)/x - 1 at
+    x = m/larger - 1 and at x = m/smaller - 1. `share` is `1 + other`, which would cancel.
+    """
+
+    order: Ordered
+    loss: Array
+    own: Array
+    other: Array
+    share: Array
+    odds: Array
+
+
+def _parts(pair: Pair, weight: Array) -> _Parts:
+    order = ordered(pair, pair.rough_log_ratio)
+    gap, common = order.gap, pair.common
+    own_weight = jnp.where(order.p_larger, weight, 1 - weight)
+    other_weight = jnp.where(order.p_larger, 1 - weight, weight)
+    loss = jnp.where(common, one_minus_exp(gap), 1)
+    odds = loss * jnp.exp(jnp.where(common, jnp.minimum(gap, _LARGEST_GAP), _LARGEST_GAP))
+
+    mixture = own_weight + other_weight * jnp.where(common, jnp.exp(-gap), 0)
+    vanishes = mixture < 1e-35
+    log_mixture = jnp.where(vanishes, -gap, jnp.log(jnp.where(vanishes, 1, mixture)))
+
+    def excess(x: Array, near: Array, log1p: Array) -> tuple[Array, Array]:
+        series, far = log1p_excess_series(jnp.where(near, x, 0)), log1p * (1 / jnp.where(near, 1, x))
+        return jnp.where(near, series, far - 1), jnp.where(near, series + 1, far)
+
+    down, up = -other_weight * loss, own_weight * odds
+    own, _ = excess(down, down > -0.5, log_mixture)
+    other, share = excess(up, up < 1, jnp.minimum(gap, _LARGEST_GAP) + log_mixture)
+    return _Parts(order, loss, own, jnp.where(common, other, -1), jnp.where(common, share, 0), odds)
+
+
+def _scaled_js(pair: Pair, weight: Array) -> Array:
+    order, loss, own, other, *_ = _parts(pair, weight)
+    difference = order.larger * loss
+    total, drift = pair.axis.sum_both(
+        difference * (own - other), jnp.where(order.p_larger, difference, -difference)
+    )
+    # As in KL, the normalisers' error enters only at second order.
+    total -= drift * drift / 2
+    infinite = (weight == 0) & pair.unsupported
+    infinite |= (weight == 1) & pair.axis.any(pair.q.support & ~pair.p.support)
+    return jnp.where(total < 0, 0, total) + jnp.where(infinite, jnp.inf, 0)
+
+
+def _gradient(index: int) -> Gradient:
+    def formula(pair: Pair, weight: Array) -> Array:
+        side, parts = (pair.p, pair.q)[index], _parts(pair, weight)
+        is_larger = parts.order.p_larger != bool(index)
+        factor = jnp.where(is_larger, 1 + parts.own, -parts.share)
+        # The probability times the slope, which survives the probability's underflow.
+        moment = parts.order.larger * parts.loss * factor
+        mean, tail = side.axis.sum_both(moment, jnp.where(side.dominant, 0, moment))
+        centred = side.centred(jnp.where(is_larger, parts.loss, parts.odds) * factor, mean, tail)
+        if side.rows.linear:
+            return jnp.where(side.support, centred, 0)
+        return jnp.where(side.dominant, side.prob * centred, moment - side.prob * mean)
+
+    return Gradient(formula, ("identical",))
+
+
+_SCALED_JS = RowMeasure(_scaled_js, "scaled_js", (_gradient(0), _gradient(1)))
+
+
+def _js(scaled: Array, weight: Array) -> Array:
+    inside = (weight > 0) & (weight < 1)
+    w = jnp.where(inside, weight, 0.5)
+    bound = -w * jnp.log(w) - (1 - w) * jnp.log1p(-w)
+    return at_most(weight * (1 - weight) * jnp.where(scaled == jnp.inf, 0, scaled), bound)
+
+
+def _weight_problem(weight: Array, name: str) -> Problem:
+    return Problem(~((weight >= 0) & (weight <= 1)), f"{name} must be from 0 to 1.")
+
+
+def _distillation_problems(temperature: Array, reverse: Array | None = None) -> Iterator[Problem]:
+    yield Problem(temperature <= 0, "temperature must be positive.")
+    if reverse is not None:
+        yield _weight_problem(reverse, "reverse")
+
+
+def _distillation(rows: RowMeasure) -> Measure:
+    return Measure(
+        "distillation_loss",
+        (rows,),
+        problems=_distillation_problems,
+        finish=lambda value, temperature, reverse=None: value * temperature**2,
+        finish_only=("temperature",),
+    )
+
+
+_JS = Measure(
+    "js_divergence",
+    (_SCALED_JS,),
+    problems=lambda weight: [_weight_problem(weight, "weight")],
+    finish=_js,
+)
+_JS_DISTANCE = Measure(
+    "js_distance", (_SCALED_JS,), finish=lambda x, weight: safe_sqrt(_js(x, weight)), log_power=0.5
+)
+_DISTILL_BY_KL, _DISTILL_BY_JS = _distillation(KL), _distillation(_SCALED_JS)
+
+
+def js_divergence(
+    p: Distribution,
+    q: Distribution,
+    weight: Numbers = 0.5,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    base: Numbers | None = None,
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The Jensen-Shannon divergence w KL(P‖M) + (1 - w) KL(Q‖M), where M = wP + (1 - w)Q.
+
+    It is at most the entropy of the weight w: log 2 by default. Takes the keywords of
+    `kl_divergence`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(dx.js_divergence([1.0, 0.0], [0.0, 1.0], base=2))
+        1.0
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    return evaluate(_JS, {"p": p, "q": q}, options, mask=mask, base=base, weight=weight)[0]
+
+
+def js_distance(
+    p: Distribution,
+    q: Distribution,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    base: Numbers | None = None,
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The square root of `js_divergence` at weight ½, which is a metric.
+
+    Takes the keywords of `kl_divergence`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> print(f"{dx.js_distance([0.25, 0.75], [0.5, 0.5]):.6f}")
+        0.183908
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    return evaluate(_JS_DISTANCE, {"p": p, "q": q}, options, mask=mask, base=base, weight=0.5)[0]
+
+
+def distillation_loss(
+    teacher: Distribution,
+    student: Distribution,
+    temperature: Numbers = 1.0,
+    reverse: Numbers = 0.0,
+    *,
+    axis: int = -1,
+    mask: Numbers | None = None,
+    reduction: Reduction = "none",
+    base: Numbers | None = None,
+    implementation: Implementation = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """T² JS(teacher, student; w) / (w (1 - w)), with both sides at temperature T.
+
+    This is continuous in w = `reverse`, from T² KL(teacher‖student) at 0 to T² KL(student‖teacher)
+    at 1. No gradient flows to the teacher. `temperature` multiplies any that a form already
+    has, and both it and `reverse` may be traced. Takes the keywords of `kl_divergence`.
+
+    Returns:
+        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
+
+    Example:
+        >>> teacher, student = dx.Logits([2.0, 0.0]), dx.Logits([0.0, 0.0])
+        >>> for reverse in (0.0, 0.5, 1.0):
+        ...     print(f"{dx.distillation_loss(teacher, student, 2.0, reverse):.4f}")
+        0.4438
+        0.4566
+        0.4805
+    """
+    options = Options(axis, reduction, implementation, axis_name)
+    forms = {
+        "teacher": tempered(
+            lax.stop_gradient(as_form(teacher, "teacher")), temperature, "teacher", axis
+        ),
+        "student": tempered(as_form(student, "student"), temperature, "student", axis),
+    }
+    settings = {"mask": mask, "base": base, "temperature": temperature}
+    if isinstance(reverse, int | float) and reverse in (0, 1):
+        forms = dict(reversed(forms.items())) if reverse else forms
+        return evaluate(_DISTILL_BY_KL, forms, options, **settings)[0]
+    return evaluate(_DISTILL_BY_JS, forms, options, reverse=reverse, **settings)[0]

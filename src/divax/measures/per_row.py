@@ -1,0 +1,99 @@
+"""A measure's value for each row, on categorical and on parametric forms."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from divax.distributions.categorical import Categorical
+from divax.distributions.layout import Layout
+from divax.distributions.parametric import Parametric
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.engine import Evaluation
+from divax.kernels.operands import Operands
+from divax.kernels.poison import poison
+from divax.kernels.projection import ProjectedRows
+from divax.kernels.resolve import AnyRows, resolve
+from divax.kernels.setting import Setting
+from divax.kernels.sharding import on_shards
+from divax.kernels.streaming import stream
+from divax.measures.definition import Measure, Options
+
+
+class RowSettings(NamedTuple):
+    """A call's per-row arrays, each with a last axis of length 1, or `None` if unset."""
+
+    keep: Array | None
+    valid: Array | None
+    parameters: dict[str, Array]
+    base: Array | None
+
+    def in_kept_rows(self, keep: Array | None = None) -> "RowSettings":
+        """With `keep` as a further mask, and harmless parameters in every masked row."""
+        masks = [mask for mask in (self.keep, keep) if mask is not None]
+        if not masks:
+            return self
+        keep = functools.reduce(jnp.logical_and, masks)
+        parameters = {name: jnp.where(keep, x, 0.5) for name, x in self.parameters.items()}
+        return self._replace(keep=keep, parameters=parameters)
+
+    def for_formula(self, measure: Measure) -> tuple[Array, ...]:
+        """The parameters that the measure's formulas take, in alphabetical order."""
+        names = sorted(set(self.parameters) - set(measure.finish_only))
+        return tuple(self.parameters[name] for name in names)
+
+    def finish(self, measure: Measure, value: Array) -> Array:
+        """A result in its final unit, with NaN in invalid rows and 0 in masked ones."""
+        value = measure.finish(value, **self.parameters)
+        if self.base is not None:
+            value /= jnp.log(self.base) ** measure.log_power
+        value = value if self.valid is None else poison(value, self.valid)
+        return value if self.keep is None else jnp.where(self.keep, value, 0)
+
+
+_Inputs = tuple[tuple[AnyRows, ...], RowSettings]
+
+
+def categorical_values(
+    measure: Measure,
+    forms: Sequence[Categorical],
+    layout: Layout,
+    options: Options,
+    settings: RowSettings,
+) -> list[Array]:
+    """One value a row. If the call reduces, they may come already summed in groups."""
+
+    def on_block(inputs: _Inputs, real: Array | None, axis: ClassAxis) -> list[Array]:
+        sides, settings = inputs[0], inputs[1].in_kept_rows(real)
+        rows, axis = resolve(sides, settings.keep, axis, layout.dtype)
+        evaluation = Evaluation(measure.rows, Setting(axis, layout.dtype, options.implementation))
+        values = evaluation(Operands(rows, settings.keep, settings.for_formula(measure)))
+        return [settings.finish(measure, value) for value in values]
+
+    def on_shard(inputs: _Inputs, axis: ClassAxis) -> list[Array]:
+        sizes = [side.block_rows for side in inputs[0] if isinstance(side, ProjectedRows)]
+        if not sizes or 0 in layout.batch:
+            return on_block(inputs, None, axis)
+        function = functools.partial(on_block, axis=axis)
+        return stream(function, inputs, axis, min(sizes), total=options.reduction != "none")
+
+    inputs = tuple(form.rows(layout) for form in forms), settings
+    axis = ClassAxis(layout.classes, options.axis_name)
+    return on_shards(on_shard, inputs, axis, rank=len(layout.batch) + 1)
+
+
+def parametric_values(
+    measure: Measure,
+    forms: Sequence[Parametric],
+    layout: Layout,
+    options: Options,
+    settings: RowSettings,
+) -> list[Array]:
+    """One value a row."""
+    settings = settings.in_kept_rows()
+    arranged = [form.arranged(layout, settings.keep) for form in forms]
+    parameters = [x[..., 0] for x in settings.for_formula(measure)]
+    values = measure.closed_forms[type(forms[0])](*arranged, *parameters)
+    return [settings.finish(measure, jnp.broadcast_to(x, layout.batch)[..., None]) for x in values]
