@@ -17,11 +17,12 @@ import jax
 
 import divax as dx
 from benchmarks.accuracy import check_accuracy
+from benchmarks.files import race_files
 from benchmarks.gpt2 import race_gpt2
 from benchmarks.linear import race_linear
-from benchmarks.pairwise import race_pairwise
 from benchmarks.measures import TASKS, implementations, race_task
 from benchmarks.overheads import race_eager_calls
+from benchmarks.pairwise import race_pairwise
 from benchmarks.race import Row, installed
 from divax.kernels.backends import describe_implementations
 
@@ -68,6 +69,7 @@ SUITES: dict[str, Callable[[float], Iterable[Row]]] = {
     "pairwise": race_pairwise,
     "shapes": _other_shapes,
     "eager": race_eager_calls,
+    "files": race_files,
     "gpt2": lambda seconds: race_gpt2(Path("data"), seconds),
 }
 DEFAULT_SUITES = ["accuracy", "kl", "shannon", "linear"]

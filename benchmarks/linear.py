@@ -18,7 +18,7 @@ def _logits(hidden: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def plain_loss(student: Model, teacher: Model) -> jax.Array:
-    """optax's KL on logits that are stored whole."""
+    """Optax's KL on logits that are stored whole."""
     return TASKS["KL"].optax(_logits(*teacher), _logits(*student)).mean()
 
 
@@ -55,11 +55,17 @@ def race_linear(seconds: float) -> Iterator[Row]:
         )
         for _ in range(2)
     )
-    losses = {"divax": _ours, "optax": plain_loss, "lax.map of checkpoint": _checkpointed(width // 2)}
+    losses = {
+        "divax": _ours,
+        "optax": plain_loss,
+        "lax.map of checkpoint": _checkpointed(width // 2),
+    }
     steps = {name: jax.value_and_grad(loss) for name, loss in losses.items()}
     entrants = {name: jax_entrant(step, student, teacher) for name, step in steps.items()}
     entrants[FLOOR] = jax_entrant(_products, student, teacher, _logits(*student).astype(dtype))
-    yield from race(f"distillation step, {rows} × {width} × {classes}, {dtype.__name__}", entrants, seconds)
+    yield from race(
+        f"distillation step, {rows} × {width} × {classes}, {dtype.__name__}", entrants, seconds
+    )
     if on_cpu:
         model = jax.ShapeDtypeStruct((8192, width), dtype), student[1]
         for name, step in steps.items():

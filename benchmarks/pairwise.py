@@ -25,7 +25,9 @@ def race_pairwise(seconds: float) -> Iterator[Row]:
     p, q = np.float32(p), np.float32(q / q.sum(-1, keepdims=True))
     inputs, exact = (jnp.asarray(p), jnp.asarray(q)), oracle.pair(p[:8, None], q[None])
     nested = jax.vmap(jax.vmap(_textbook_kl, (None, 0)), (0, None))
-    rel_entr = jax.vmap(jax.vmap(lambda *x: jax.scipy.special.rel_entr(*x).sum(), (None, 0)), (0, None))
+    rel_entr = jax.vmap(
+        jax.vmap(lambda *x: jax.scipy.special.rel_entr(*x).sum(), (None, 0)), (0, None)
+    )
     peers = {
         "kl_divergence": {
             "nested vmap": jax_entrant(nested, *inputs),

@@ -8,6 +8,7 @@ from divax.distributions.categorical import Counts, Labels, Logits
 from divax.distributions.linear import LinearLogits
 from divax.distributions.parametric import Bernoulli, Beta, Dirichlet, MultivariateNormal, Normal
 from divax.distributions.top_k import TopK
+from divax.evaluation.comparison import Comparison, compare
 from divax.evaluation.pairwise import pairwise
 from divax.measures.estimators import estimate_entropy
 from divax.measures.f_divergences import (
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Bernoulli",
     "Beta",
+    "Comparison",
     "Counts",
     "Decomposition",
     "Dirichlet",
@@ -39,6 +41,7 @@ __all__ = [
     "Normal",
     "TopK",
     "chi_squared_divergence",
+    "compare",
     "conditional_entropy",
     "cross_entropy",
     "decompose",

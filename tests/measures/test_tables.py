@@ -27,7 +27,12 @@ def hard_tables():
     sparse = np.array([[0, 0, 0, 0], [1, 0, 2, 0], [3, 0, 0, 4]])
     tables = [product * np.exp(scale * noise) for scale in (5e-5, 1e-3, 1)]
     return np.float32(
-        [*tables, sparse, np.eye(3, 4) * [1, 2, 3, 0] + 1e-9 * product, product + 1e8 * (sparse == 4)]
+        [
+            *tables,
+            sparse,
+            np.eye(3, 4) * [1, 2, 3, 0] + 1e-9 * product,
+            product + 1e8 * (sparse == 4),
+        ]
     )
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import jax
 
 import divax
-from divax.cli import converge
+from divax.cli import compare, converge
 from divax.kernels.backends import describe_implementations
 
 BAD_INPUT = 2
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         version=f"{version}\nimplementations: {describe_implementations()}",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (converge,):
+    for command in (converge, compare):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

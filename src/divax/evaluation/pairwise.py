@@ -114,7 +114,9 @@ def _repaired(
 ) -> Array:
     """The estimated table, with each doubtful entry replaced by the measure's own."""
     log_p, log_q = log_probabilities(p), log_probabilities(q)
-    dtype = jnp.promote_types(log_p.dtype, log_q.dtype) if log_p.dtype != log_q.dtype else log_p.dtype
+    dtype = (
+        jnp.promote_types(log_p.dtype, log_q.dtype) if log_p.dtype != log_q.dtype else log_p.dtype
+    )
     table, scale = estimate.table(log_p.astype(dtype), log_q.astype(dtype))
     # Rounding is a few units of the cancelling terms, and the contract allows 1e-4 in float32.
     # A matrix product adds in sequence, so its rounding grows with the number of classes.

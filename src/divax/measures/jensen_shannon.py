@@ -53,7 +53,10 @@ def _parts(pair: Pair, weight: Array) -> _Parts:
     log_mixture = jnp.where(vanishes, -gap, jnp.log(jnp.where(vanishes, 1, mixture)))
 
     def excess(x: Array, near: Array, log1p: Array) -> tuple[Array, Array]:
-        series, far = log1p_excess_series(jnp.where(near, x, 0)), log1p * (1 / jnp.where(near, 1, x))
+        series, far = (
+            log1p_excess_series(jnp.where(near, x, 0)),
+            log1p * (1 / jnp.where(near, 1, x)),
+        )
         return jnp.where(near, series, far - 1), jnp.where(near, series + 1, far)
 
     down, up = -other_weight * loss, own_weight * odds
