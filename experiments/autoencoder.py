@@ -85,7 +85,8 @@ def main():
     for n, (free, reconstruction, kl, logits) in enumerate(zip(FREE_NATS, *results, strict=True)):
         names.append(f"{free} free nats")
         print(
-            f"{names[-1]}: cross-entropy {reconstruction:.2f}, KL {kl.sum():.2f}, {(kl > 0.1).sum()} of {CODE} dimensions in use"
+            f"{names[-1]}: cross-entropy {reconstruction:.2f}, KL {kl.sum():.2f}, "
+            f"{(kl > 0.1).sum()} of {CODE} dimensions in use"
         )
         strips.append(jax.nn.sigmoid(logits[:10]))
         right.bar(

@@ -74,13 +74,15 @@ def main():
     for name, (weight, history) in results.items():
         moved = abs(weight - student[1]).max()
         print(
-            f"by {name}: held-out KL {history[0]:.4f} -> {history[-1]:.4f}; weights moved by {moved:.1e}"
+            f"by {name}: held-out KL {history[0]:.4f} -> {history[-1]:.4f}; "
+            f"weights moved by {moved:.1e}"
         )
     print(f"the two weights differ by {abs(results['CE'][0] - results['KL'][0]).max():.1e}")
     for name, m in memory.items():
         peak = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
         print(
-            f"{name} step: peak {peak / 2**20:.0f} MiB, of which temporary {m.temp_size_in_bytes / 2**20:.0f}"
+            f"{name} step: peak {peak / 2**20:.0f} MiB, "
+            f"of which temporary {m.temp_size_in_bytes / 2**20:.0f}"
         )
 
 

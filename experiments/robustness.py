@@ -25,7 +25,7 @@ def optimizers(steps):
 
 
 def sweep(seeds, steps, chosen):
-    """For each optimizer: how far apart the two Qs end, and how far from P. Shape (counts, seeds)."""
+    """For each optimizer, count and seed: how far apart the two Qs end, and how far from P."""
 
     def one(count, key):
         # Every problem has the largest shape, with its spare classes removed.
@@ -72,7 +72,8 @@ def main():
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
     for n, (name, (apart, from_p)) in enumerate(sweep(32, 500, optimizers(500)).items()):
         print(
-            f"{name}: Q by CE and Q by KL differ by at most {apart.max():.1e}; Q and P by {from_p.max():.1e}"
+            f"{name}: Q by CE and Q by KL differ by at most {apart.max():.1e}; "
+            f"Q and P by {from_p.max():.1e}"
         )
         spread = (
             np.arange(len(CLASS_COUNTS))[:, None] + 0.25 * (n - 1) + np.linspace(-0.08, 0.08, 32)
@@ -89,7 +90,8 @@ def main():
 
     true, ours, textbook = near_zero()
     print(
-        f"KL from {true.min():.0e} up: divax is off by at most {abs(ours / true - 1).max():.0e} of the "
+        f"KL from {true.min():.0e} up: "
+        f"divax is off by at most {abs(ours / true - 1).max():.0e} of the "
         f"value; the textbook by {abs(textbook / true - 1).max():.0f} times it, and is negative "
         f"in {(textbook < 0).sum()} of {len(true)} rows"
     )

@@ -69,12 +69,14 @@ def main():
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
     for name, values in divergences.items():
         print(
-            f"{name}: {values[0]:.1e} at noise {NOISE_LEVELS[0]:g}, {values[-1]:.3g} at {NOISE_LEVELS[-1]:.1f}"
+            f"{name}: {values[0]:.1e} at noise {NOISE_LEVELS[0]:g}, "
+            f"{values[-1]:.3g} at {NOISE_LEVELS[-1]:.1f}"
         )
         left.loglog(NOISE_LEVELS, values, ".-", label=name)
     for (name, power), style in zip(spectra.items(), ("-", "-", "--"), strict=True):
         print(
-            f"Itakura-Saito from sent to {name}: {dx.itakura_saito_divergence(spectra['sent'], power):.3g}"
+            f"Itakura-Saito from sent to {name}: "
+            f"{dx.itakura_saito_divergence(spectra['sent'], power):.3g}"
         )
         right.plot(np.linspace(0, 0.5, BINS), 10 * np.log10(power), style, label=name)
     print(f"the equaliser undoes the channel to within {abs(residual).max():.2f} dB")
