@@ -1,5 +1,7 @@
 """Settings for the tests, the doctests and the examples in the docs."""
 
+from collections.abc import Iterator
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -15,5 +17,7 @@ hypothesis.settings.load_profile("divax")
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace: dict[str, object]) -> None:
+def _doctest_setting(doctest_namespace: dict[str, object]) -> Iterator[None]:
     doctest_namespace.update(jax=jax, jnp=jnp, dx=dx)
+    with jnp.printoptions(precision=3):
+        yield

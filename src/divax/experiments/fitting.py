@@ -87,7 +87,7 @@ def fit(
     Example:
         >>> from divax.experiments import fit
         >>> result = fit([0.6, 0.3, 0.1])
-        >>> print(result.converged, result.q.round(3))
+        >>> print(result.converged, result.q)
         True [0.6 0.3 0.1]
     """
     if steps < 0:
