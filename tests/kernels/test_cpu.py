@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("classes", [1, 7, 17, 128, 129, 3001])
 def test_every_variant(instruction_set, classes):
     kernel = cpu.CpuKernel(instruction_set)
-    a, b = hard_logits(classes)
+    # Enough rows for whole tiles, and for a ragged one at the end.
+    a, b = (np.tile(x, (2, 1)) for x in hard_logits(classes))
     probabilities = as_form("probabilities", a)[0]
     half = jnp.bfloat16(np.maximum(b, -1e9))
     cases = [

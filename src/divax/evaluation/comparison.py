@@ -22,6 +22,7 @@ from divax.measures.jensen_shannon import js_divergence
 from divax.measures.shannon import cross_entropy, decompose
 
 PERCENTILES = (1, 10, 50, 90, 99, 99.9)
+_UNITS: dict[float | None, str] = {None: "nats", 2: "bits"}
 _MEANS = ("entropy_p", "entropy_q", "cross_entropy", "reverse_kl", "js_divergence")
 
 
@@ -116,11 +117,7 @@ class Comparison:
             "rows": len(kl),
             "masked_rows": len(self.rows["kept"]) - len(kl),
             "infinite_rows": int(np.isinf(kl).sum()),
-            "unit": "nats"
-            if self.base is None
-            else "bits"
-            if self.base == 2
-            else f"base {self.base:g}",
+            "unit": _UNITS.get(self.base) or f"base {self.base:g}",
             "kl_divergence": _spread(kl),
             **{name: {"mean": _mean(kept(name))} for name in _MEANS},
             "top_agreement": _mean(kept("tops_agree")),

@@ -41,9 +41,10 @@ INLINE JsClass JsOf(Floats raw, Floats direction, Floats p, Floats q, Floats wei
 }
 
 // For a gradient, leaves each side's moments in its `lo`, which nothing reads afterwards.
-template <typename Tile, typename Ratios>
-void SumJs(const Tile& tile, const Ratios ratios, Pair& pair) {
-  const Side &p = ratios.p, &q = ratios.q;
+template <typename Ratios, typename Tile>
+void SumJs(const Tile& tile, Pair& pair) {
+  const Side p = pair.p, q = pair.q;
+  const Ratios ratios{p, q};
   const Floats weight = tile.PerRow(tile.task.parameter, Floats{});
   const bool gradient = tile.task.cotangent.data;
   Prefetcher p_ahead = p.ahead, q_ahead = q.ahead;

@@ -46,7 +46,7 @@ void SumCrossEntropy(const Tile& tile, Pair& pair) {
 // Takes log(p/q) for each class, exact but for the drift. NaN where either side lacks the class.
 template <bool kLowP, bool kLowQ>
 struct LogRatios {
-  Side p, q;
+  const Side &p, &q;
   DoubleWord origin = TwoDifference(p.origin, q.origin);
   DoubleWord shift = TwoDifference(origin.hi, q.log_sum - p.log_sum);
 
@@ -62,18 +62,11 @@ struct LogRatios {
   }
 };
 
-template <typename Use>
-INLINE void WithLogRatios(const Pair& pair, Use use) {
-  if (pair.p.has_lo && pair.q.has_lo) return use(LogRatios<true, true>{pair.p, pair.q});
-  if (pair.p.has_lo) return use(LogRatios<true, false>{pair.p, pair.q});
-  if (pair.q.has_lo) return use(LogRatios<false, true>{pair.p, pair.q});
-  use(LogRatios<false, false>{pair.p, pair.q});
-}
-
 // With kInDetail, also keeps what gradients and other divergences need.
-template <bool kInDetail, typename Tile, typename Ratios>
-void SumKl(const Tile& tile, const Ratios ratios, Pair& pair) {
-  const Side &p = ratios.p, &q = ratios.q;
+template <bool kInDetail, typename Ratios, typename Tile>
+void SumKl(const Tile& tile, Pair& pair) {
+  const Side p = pair.p, q = pair.q;  // Copies, which the loop's stores cannot alias.
+  const Ratios ratios{p, q};
   Floats* const log_ratio = pair.log_ratio;
   const Floats dominant = p.DominantWeight();
   Prefetcher p_ahead = p.ahead, q_ahead = q.ahead;

@@ -44,6 +44,21 @@ void PickLabel(const Tile& tile, Ints label, Pair& pair) {
   pair.finite_kl = pair.q.log_sum - pair.mean_q_log_weight;
 }
 
+template <typename Ratios, typename Tile>
+INLINE void SumDivergenceBy(const Tile& tile, const Passes& passes, Pair& pair) {
+  if (passes.js) return SumJs<Ratios>(tile, pair);
+  passes.detail ? SumKl<true, Ratios>(tile, pair) : SumKl<false, Ratios>(tile, pair);
+}
+
+template <typename Tile>
+INLINE void SumDivergence(const Tile& tile, const Passes& passes, Pair& pair) {
+  const bool p = pair.p.has_lo, q = pair.q.has_lo;
+  if (p && q) return SumDivergenceBy<LogRatios<true, true>>(tile, passes, pair);
+  if (p) return SumDivergenceBy<LogRatios<true, false>>(tile, passes, pair);
+  if (q) return SumDivergenceBy<LogRatios<false, true>>(tile, passes, pair);
+  SumDivergenceBy<LogRatios<false, false>>(tile, passes, pair);
+}
+
 template <typename Tile>
 void WriteStatistics(const Tile& tile, const Pair& pair, Ints keep, Ints valid) {
   const auto value = [&](Statistic statistic, Floats x, Ints infinite) {
@@ -88,11 +103,7 @@ void Compute(const Tile& tile, const Passes& passes, Pair& pair) {
                     : ReadSide<false>(tile, task.p, passes.p_logs, pair.p);
       }
       if (passes.cross_entropy) SumCrossEntropy(tile, pair);
-      if (passes.kl) WithLogRatios(pair, [&](auto ratios) {
-        if (passes.js) return SumJs(tile, ratios, pair);
-        if (passes.detail) return SumKl<true>(tile, ratios, pair);
-        SumKl<false>(tile, ratios, pair);
-      });
+      if (passes.kl) SumDivergence(tile, passes, pair);
     }
   }
   const Ints valid = pair.p.valid & pair.q.valid;

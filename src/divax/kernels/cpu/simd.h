@@ -64,37 +64,51 @@ INLINE bool Any(Ints mask) {
 template <int... i>
 INLINE Ints LaneNumbers(std::integer_sequence<int, i...>) { return Ints{i...}; }
 
-// Interleaves the first (half = 0) or second (half = 1) halves of `a` and `b`.
-template <int half, int... i>
+// Interleaves pieces of `kPiece` lanes from the first (kHalf = 0) or second halves of each group of
+// `kGroup` lanes in `a` and `b`.
+template <int kHalf, int kPiece, int kGroup, int... i>
 INLINE Floats Zip(Floats a, Floats b, std::integer_sequence<int, i...>) {
+  constexpr auto source = [](int lane) {
+    const int piece = lane % kGroup / kPiece, start = lane - lane % kGroup + kHalf * kGroup / 2;
+    return start + piece / 2 * kPiece + lane % kPiece + piece % 2 * kLanes;
+  };
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (half * kLanes / 2 + i / 2 + i % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, source(i)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(half * kLanes / 2 + i / 2 + i % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{source(i)...});
 #endif
 }
 
-INLINE void Transpose(Floats (&block)[kLanes]) {
-#pragma GCC unroll 4
-  for (int stage = 1; stage < kLanes; stage *= 2) {
+// Transposes each kGroup x kGroup square of `block`, with kPiece x kPiece pieces kept whole.
+template <int kPiece, int kGroup>
+INLINE void TransposePieces(Floats (&block)[kLanes]) {
+#pragma GCC unroll 2
+  for (int stage = kPiece; stage < kGroup; stage *= 2) {
     Floats next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = Zip<0>(block[i], block[i + kLanes / 2], LaneSequence{});
-      next[2 * i + 1] = Zip<1>(block[i], block[i + kLanes / 2], LaneSequence{});
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      const int piece = i % kGroup / kPiece, from = i - i % kGroup + piece / 2 * kPiece + i % kPiece;
+      const Floats a = block[from], b = block[from + kGroup / 2];
+      next[i] = piece % 2 ? Zip<1, kPiece, kGroup>(a, b, LaneSequence{})
+                          : Zip<0, kPiece, kGroup>(a, b, LaneSequence{});
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) block[i] = next[i];
   }
 }
 
+// Shuffles are cheap within 128 bits or of whole 128 bits, and slow otherwise.
+INLINE void Transpose(Floats (&block)[kLanes]) {
+  TransposePieces<1, 4>(block);
+  TransposePieces<4, kLanes>(block);
+}
+
 // Combines all lanes, and leaves the result in each.
-template <typename Combine>
+template <int kGroup = kLanes, typename Combine>
 INLINE Floats Fold(Floats x, Combine combine) {
-#pragma GCC unroll 4
-  for (int stage = 1; stage < kLanes; stage *= 2) {
-    x = combine(Zip<0>(x, x, LaneSequence{}), Zip<1>(x, x, LaneSequence{}));
-  }
+  x = combine(Zip<0, kGroup / 2, kGroup>(x, x, LaneSequence{}),
+              Zip<1, kGroup / 2, kGroup>(x, x, LaneSequence{}));
+  if constexpr (kGroup > 2) return Fold<kGroup / 2>(x, combine);
   return x;
 }
 

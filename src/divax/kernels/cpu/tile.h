@@ -82,7 +82,7 @@ struct Prefetcher {
   }
 };
 
-constexpr int kInterleave = kLanes == 16 ? 4 : 2;  // AVX-512 has the registers for more.
+constexpr int kInterleave = 4;  // Even with 16 registers, the spills cost less than the latency.
 
 template <bool kAcross>
 struct Tile {
@@ -112,17 +112,37 @@ struct Tile {
     return operand.data + offset;
   }
 
+  // Whether each lane has a row of `operand`, right after the last lane's.
+  INLINE bool Adjacent(const Operand& operand) const {
+    return count == kRows && operand.rows == task.rows;
+  }
+
   // An operand with one number a row. Integers and booleans arrive as bits.
-  Floats PerRow(const Operand& operand, Floats absent) const {
-    if (!operand.data) return absent;
-    Ints bits;
-    for (int lane = 0; lane < kRows; ++lane) {
-      const char* from = Row(operand, lane);
-      int32_t word = *from;
-      if (operand.storage != Storage::kBool) std::memcpy(&word, from, 4);
-      bits[lane] = word;
+  INLINE Floats PerRow(const Operand& operand, Floats absent) const {
+    return operand.data ? PerRow(operand) : absent;
+  }
+
+  Floats PerRow(const Operand& operand) const {
+    const bool flags = operand.storage == Storage::kBool;
+    if (kAcross && Adjacent(operand)) {
+      return flags ? Load<Storage::kBool, false>(operand.data, first, operand.end)
+                   : Load<Storage::kFloat32, false>(operand.data, first, operand.end);
     }
-    return (Floats)(kAcross ? bits : Ints{} + bits[0]);
+    const auto word = [&](int lane) {
+      const char* from = Row(operand, lane);
+      int32_t bits = *from;
+      if (!flags) std::memcpy(&bits, from, 4);
+      return bits;
+    };
+    Ints bits = Ints{} + word(0);
+    for (int lane = 1; lane < kRows && operand.rows > 1; ++lane) bits[lane] = word(lane);
+    return (Floats)bits;
+  }
+
+  // Not inlined, as few tiles need it.
+  template <Storage storage>
+  __attribute__((noinline)) Floats LoadLane(const Operand& operand, int lane, int64_t start) const {
+    return Load<storage>(Row(operand, lane), start, operand.end);
   }
 
   // Calls use(j, vector) for each vector. Lanes past the last class hold `padding`.
@@ -131,12 +151,19 @@ struct Tile {
     const char* end = operand.end;
     const int64_t classes = task.classes;
     if constexpr (kAcross) {
-      const char* rows[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) rows[lane] = Row(operand, lane);
+      // A row's last vector reads into the rows after it, so the final ones take the careful route.
+      const bool direct = Adjacent(operand) && first + 2 * kLanes <= task.rows;
+      const int64_t row_bytes = operand.row_bytes;
+      const char* const row = operand.data + (direct ? first * row_bytes : 0);
       for (int64_t start = 0; start < classes; start += kLanes) {
         Floats block[kLanes];
+        if (direct) {
 #pragma GCC unroll 16
-        for (int lane = 0; lane < kLanes; ++lane) block[lane] = Load<storage>(rows[lane], start, end);
+          for (int i = 0; i < kLanes; ++i) block[i] = Load<storage, false>(row + i * row_bytes, start, end);
+        } else {
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) block[i] = LoadLane<storage>(operand, i, start);
+        }
         Transpose(block);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
@@ -167,15 +194,23 @@ struct Tile {
     const int64_t classes = task.classes;
     const int64_t row_bytes = classes * (storage == Storage::kFloat32 ? 4 : 2);
     char* const row = result + first * row_bytes;
-    for (int64_t start = 0; start < classes; start += kLanes) {
-      if constexpr (kAcross) {
-        Floats block[kLanes] = {};
-        for (int i = 0; i < kLanes && start + i < classes; ++i) block[i] = make(start + i);
+    if constexpr (kAcross) {
+      // A row's last vector may spill into the tile's later rows, which are written after it.
+      for (int64_t start = (classes - 1) / kLanes * kLanes; start >= 0; start -= kLanes) {
+        Floats made[kLanes], block[kLanes];
+        const int64_t filled = classes - start < kLanes ? classes - start : kLanes;
+        for (int i = 0; i < filled; ++i) made[i] = make(start + i);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) block[i] = i < filled ? made[i] : Floats{};
         Transpose(block);
-        for (int lane = 0; lane < count; ++lane) {
-          Store<storage>(row + lane * row_bytes, start, block[lane], classes - start);
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int64_t room = (count - lane) * classes - start;
+          if (lane < count) Store<storage>(row + lane * row_bytes, start, block[lane], room);
         }
-      } else {
+      }
+    } else {
+      for (int64_t start = 0; start < classes; start += kLanes) {
         Store<storage>(row, start, make(start / kLanes), classes - start);
       }
     }
