@@ -32,6 +32,20 @@ def test_every_entry(name):
     assert name == "cross_entropy" or (np.diag(table) == 0).all()
 
 
+@pytest.mark.parametrize("name", MEASURES[:4])
+@pytest.mark.parametrize("shape", [(1, 200, 256), (1, 8, 50_257)], ids=str)
+def test_repeated_values(name, shape):
+    """Their rounding errors do not cancel."""
+    rng, odd = np.random.default_rng(0), np.arange(shape[2]) % 2
+    a, b = (
+        np.float32(odd * rng.random((shape[0], 1, 1))),
+        np.float32(odd * 5 * rng.random((shape[1], 1))),
+    )
+    expected = getattr(oracle, name)(*oracle.pair(dx.Logits(a), dx.Logits(b[None])))
+    table = dx.pairwise(getattr(dx, name), dx.Logits(a[:, 0]), dx.Logits(b))
+    assert oracle.relative_error(table, expected, 1e-10) < 1e-4
+
+
 def test_gradients_with_a_base_and_two_stacks():
     a, b = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
 

@@ -44,6 +44,12 @@ def test_the_largest_vocabulary(logits_implementation):
     assert_values(dx.Logits(a), dx.Logits(b), logits_implementation)
 
 
+def test_a_mean_in_bits_over_a_million_equal_rows():
+    row = np.float32([0.3, 0.7])
+    mean = dx.entropy(np.tile(row, (2**20, 1)), base=2, reduction="mean")
+    assert oracle.relative_error(mean, oracle.entropy(oracle.probabilities(row)) / np.log(2)) < 1e-6
+
+
 @pytest.mark.parametrize("classes", [3, 301])
 @pytest.mark.parametrize("kinds", PAIRINGS, ids="-".join)
 def test_other_forms(kinds, classes, implementation):

@@ -7,6 +7,7 @@ import pytest
 
 import divax as dx
 from tests import oracle
+from tests.scenarios import as_form, hard_logits
 
 inf, nan = np.inf, np.nan
 RNG = np.random.default_rng(0)
@@ -63,9 +64,22 @@ def test_distillation_tempers_probabilities_and_multiplies_temperatures():
         dx.distillation_loss(TEACHER, dx.Logits(STUDENT), temperature=2.0)
 
 
+def test_tempered_probabilities_near_the_student(implementation):
+    a, b = hard_logits(37)
+    teacher = as_form("probabilities", a)[0]
+    p = oracle.normalised(oracle.sqrt(oracle.probabilities(teacher)))
+    expected = 4 * oracle.kl_divergence(p, oracle.probabilities(dx.Logits(b, 2.0)))
+    actual = dx.distillation_loss(teacher, dx.Logits(b), 2.0, implementation=implementation)
+    assert oracle.relative_error(actual, expected, 4e-10) < 1e-5
+
+
 def bucketed(probabilities, indices):
-    listed = np.take_along_axis(probabilities, np.asarray(indices), -1)
-    return np.concatenate([listed, 1 - listed.sum(-1, keepdims=True)], -1)
+    listed, others = (
+        np.take_along_axis(probabilities, np.asarray(indices), -1),
+        probabilities.copy(),
+    )
+    np.put_along_axis(others, np.asarray(indices), 0, -1)
+    return np.concatenate([listed, others.sum(-1, keepdims=True)], -1)
 
 
 def test_top_k_is_a_lower_bound_that_reaches_the_full_kl():
@@ -100,9 +114,26 @@ def test_top_k_with_almost_all_or_slightly_more_than_all_of_the_mass():
     values, pull = jax.vjp(lambda z: dx.kl_divergence(teacher, dx.Logits(z)), z)
     assert (
         oracle.relative_error(values, oracle.kl_divergence(p, oracle.probabilities(dx.Logits(z))))
-        < 1e-4
+        < 1e-5
     )
     assert np.isfinite(pull(jnp.ones(3))).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes"), [("logits", 50_257), ("tempered", 37), ("counts", 1001)]
+)
+def test_top_k_near_the_student(kind, classes, implementation):
+    a, b = hard_logits(classes)
+    stored = dx.TopK.from_logits(a, 5)
+    x, wrap = as_form(kind, b)
+    q = bucketed(oracle.probabilities(wrap(x), large=classes > 37), stored.indices)
+    listed = oracle.exp(oracle.exact(stored.log_probs, large=classes > 37))
+    tail = np.maximum(1 - listed.sum(-1, keepdims=True), 0 * listed[:, :1])
+    expected = oracle.kl_divergence(oracle.normalised(np.concatenate([listed, tail], -1)), q)
+    teacher = dx.TopK(stored.log_probs, stored.indices)
+    actual = dx.kl_divergence(teacher, wrap(x), implementation=implementation)
+    assert ((expected > 1e-10) & (expected < 1e-7)).any()
+    assert oracle.relative_error(actual, expected, 1e-10) < 1e-5
 
 
 def test_top_k_masks_and_invalid_rows():

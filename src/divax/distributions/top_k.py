@@ -12,10 +12,11 @@ from divax.distributions.form import Numbers, working_dtype
 from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.pairing import log_probabilities
 from divax.distributions.problems import Problem
+from divax.kernels.buckets import split_listed
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.roles import Features
 from divax.kernels.rows import SUM_TOLERANCE
-from divax.kernels.top_k import TopKRows, log_sum_exp, split_listed
+from divax.kernels.top_k import TopKRows, log_sum_exp
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 These forms cancel when two rows are close. The bound says which entries to compute again.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,13 +11,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax.kernels import double_word as dw
+from divax.kernels.class_axis import long_sum
 from divax.measures.f_divergences import hellinger_distance
 from divax.measures.jensen_shannon import js_distance, js_divergence
 from divax.measures.shannon import cross_entropy, kl_divergence
 from divax.measures.terms import at_most
 
+# A matrix product adds in sequence. On repeated values its rounding errors all lean one way, so
+# it is given only this many classes at a time.
+_PRODUCT_GROUP = 64
 # XLA on CPU runs smaller groups about eight times slower.
-_GROUP = 16
+_JS_GROUP = 16
 
 
 class Estimate(NamedTuple):
@@ -31,8 +37,24 @@ class Estimate(NamedTuple):
     power: float = 1
 
 
+def _sum_over_groups(term: Callable[[Array, Array], Array], a: Array, b: Array, size: int) -> Array:
+    """The sum of `term`'s tables over groups of classes, given as (size, N) and (size, M)."""
+
+    def in_groups(x: Array) -> Array:
+        return jnp.pad(x.T, [(0, -x.shape[1] % size), (0, 0)]).reshape(-1, size, len(x))
+
+    def add(total: dw.DoubleWord, group: tuple[Array, Array]) -> tuple[dw.DoubleWord, None]:
+        return dw.two_sum(total.hi, term(*group) + total.lo), None
+
+    zeros = jnp.zeros_like(a[:, :1] + b[:, :1].T)
+    return lax.scan(add, dw.DoubleWord(zeros, zeros), (in_groups(a), in_groups(b)))[0].hi
+
+
 def _inner(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b.T, precision=lax.Precision.HIGHEST)
+    def product(a: Array, b: Array) -> Array:
+        return jnp.matmul(a.T, b, precision=lax.Precision.HIGHEST)
+
+    return _sum_over_groups(product, a, b, _PRODUCT_GROUP)
 
 
 def _finite(log_probs: Array) -> Array:
@@ -40,13 +62,13 @@ def _finite(log_probs: Array) -> Array:
 
 
 def _entropies(log_probs: Array) -> Array:
-    return -jnp.sum(jnp.exp(log_probs) * _finite(log_probs), axis=-1)
+    return -long_sum(jnp.exp(log_probs) * _finite(log_probs), axis=-1)
 
 
 def _infinite_if_unsupported(table: Array, log_p: Array, log_q: Array) -> Array:
     def marked() -> Array:
-        missing = _inner(*(x.astype(table.dtype) for x in (log_p != -jnp.inf, log_q == -jnp.inf)))
-        return table + jnp.where(missing > 0, jnp.inf, 0)
+        has, lacks = (x.astype(table.dtype) for x in (log_p != -jnp.inf, log_q == -jnp.inf))
+        return table + jnp.where(has @ lacks.T > 0, jnp.inf, 0)
 
     return lax.cond(jnp.any(log_q == -jnp.inf), marked, lambda: table)
 
@@ -69,18 +91,13 @@ def _squared_hellinger(log_p: Array, log_q: Array) -> tuple[Array, Array]:
 def _js(log_p: Array, log_q: Array) -> tuple[Array, Array]:
     """H(M) - (H(P) + H(Q)) / 2. It does not factor, but takes one logarithm a term."""
 
-    def in_groups(log_probs: Array) -> Array:
-        half = jnp.pad(jnp.exp(log_probs.T) / 2, [(0, -log_probs.shape[1] % _GROUP), (0, 0)])
-        return half.reshape(-1, _GROUP, len(log_probs))
-
     # Adding whole tables, a few classes at a time, is elementwise work that XLA fuses. A
     # reduction over the classes would first store all its terms.
-    def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-        mixtures = [a[:, None] + b[None] for a, b in zip(*group, strict=True)]
-        return total - sum(m * jnp.log(jnp.where(m > 0, m, 1)) for m in mixtures), None
+    def entropy_of_group(half_p: Array, half_q: Array) -> Array:
+        mixtures = [a[:, None] + b[None] for a, b in zip(half_p, half_q, strict=True)]
+        return -functools.reduce(jnp.add, (m * jnp.log(jnp.where(m > 0, m, 1)) for m in mixtures))
 
-    zeros = jnp.zeros_like(log_p[:, :1] + log_q[:, :1].T)
-    mixtures = lax.scan(add_group, zeros, (in_groups(log_p), in_groups(log_q)))[0]
+    mixtures = _sum_over_groups(entropy_of_group, jnp.exp(log_p) / 2, jnp.exp(log_q) / 2, _JS_GROUP)
     table = mixtures - (_entropies(log_p)[:, None] + _entropies(log_q)[None]) / 2
     return at_most(table, math.log(2)), 1 + mixtures
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
-from divax.distributions.form import Form, Numbers
+from divax.distributions.form import Form, Numbers, working_dtype
 from divax.distributions.pairing import log_probabilities
 from divax.distributions.problems import is_concrete
 from divax.evaluation.estimates import ESTIMATES, Estimate
@@ -114,14 +114,10 @@ def _repaired(
 ) -> Array:
     """The estimated table, with each doubtful entry replaced by the measure's own."""
     log_p, log_q = log_probabilities(p), log_probabilities(q)
-    dtype = (
-        jnp.promote_types(log_p.dtype, log_q.dtype) if log_p.dtype != log_q.dtype else log_p.dtype
-    )
+    dtype = working_dtype(log_p, log_q)
     table, scale = estimate.table(log_p.astype(dtype), log_q.astype(dtype))
     # Rounding is a few units of the cancelling terms, and the contract allows 1e-4 in float32.
-    # A matrix product adds in sequence, so its rounding grows with the number of classes.
-    margin = 0.01 * max(1, math.sqrt(log_p.shape[-1] / 256)) * estimate.power
-    doubtful = table <= margin * scale
+    doubtful = table <= 0.02 * estimate.power * scale
     table = jnp.maximum(table, 0)
     if keywords.get("base") is not None:
         table /= jnp.log(jnp.where(keywords["base"] > 1, keywords["base"], jnp.nan).astype(dtype))

@@ -19,7 +19,7 @@ _BLOCK_ELEMENTS = 2**18
 def in_blocks(
     function: Callable[[Operands], list[Array]], operands: Operands, classes: int
 ) -> list[Array]:
-    """`function(operands)`, for a function whose results have one number a row."""
+    """`function(operands)`, for a function that treats each row by itself."""
     batch = operands.batch_shape
     count, size = math.prod(batch), max(1, _BLOCK_ELEMENTS // classes)
     if count <= size:
@@ -36,7 +36,7 @@ def in_blocks(
 
     def run(start: Array) -> list[Array]:
         results = function(jax.tree.map(lambda leaf: block_of(leaf, start), operands))
-        return [jnp.broadcast_to(result, (size, 1)) for result in results]
+        return [jnp.broadcast_to(result, (size, result.shape[-1])) for result in results]
 
     # The last block overlaps the one before it, so that all have one shape.
     whole = count // size
@@ -44,6 +44,6 @@ def in_blocks(
     return [
         jnp.concatenate(
             [blocks[:whole].ravel(), blocks[whole:, size - count % size :].ravel()]
-        ).reshape(*batch, 1)
+        ).reshape(*batch, blocks.shape[-1])
         for blocks in lax.map(run, starts)
     ]

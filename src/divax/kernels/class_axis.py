@@ -8,6 +8,17 @@ from jax import Array, lax
 AxisName = str | tuple[str, ...] | None
 
 
+def long_sum(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """`jnp.sum`, with an error that does not grow with the length.
+
+    XLA on CPU may turn a sum of products into a dot product that adds them one by one, which
+    loses three digits over a large vocabulary. A select that changes nothing hides the product.
+    """
+    x = jnp.atleast_1d(x)
+    always = lax.broadcasted_iota(jnp.int32, x.shape, x.shape.index(max(x.shape))) != -1
+    return jnp.sum(jnp.where(always, x, 0), axis=axis, keepdims=keepdims)
+
+
 @dataclass(frozen=True)
 class ClassAxis:
     """The class axis. Reductions keep it, with length 1.
@@ -35,14 +46,16 @@ class ClassAxis:
 
     def sum(self, x: Array) -> Array:
         """The sum of each row."""
-        local = jnp.sum(x, axis=-1, keepdims=True)
+        return self._over_shards(long_sum(x, axis=-1, keepdims=True))
+
+    def _over_shards(self, local: Array) -> Array:
         return local if self.name is None else lax.psum(local, self.name)
 
     def sum_both(self, x: Array, y: Array) -> tuple[Array, Array]:
         """The sums of each row of `x` and of `y`."""
         if not self.fused:
             return self.sum(x), self.sum(y)
-        total = self.sum(lax.complex(x, y))
+        total = self._over_shards(jnp.sum(lax.complex(x, y), axis=-1, keepdims=True))
         return total.real, total.imag
 
     def max(self, x: Array) -> Array:

@@ -86,6 +86,11 @@ def add(a: DoubleWord, b: DoubleWord) -> DoubleWord:
     return DoubleWord(total.hi, total.lo + (a.lo + b.lo))
 
 
+def subtract(a: DoubleWord, b: DoubleWord) -> DoubleWord:
+    """`a - b`, renormalised, as the high words may cancel."""
+    return two_sum(*add(a, DoubleWord(-b.hi, -b.lo)))
+
+
 def multiply(a: DoubleWord, b: DoubleWord) -> DoubleWord:
     """`a * b`."""
     product = two_product(a.hi, b.hi)

@@ -2,6 +2,9 @@
 
 Every array has the same rank, with classes last. Per-row options have length 1 there, and
 batch axes broadcast. An option that is `None` costs nothing.
+
+Where divax itself computed and rounded the values, `low` is what that took off each log-weight.
+It is a constant to derivatives.
 """
 
 import math
@@ -31,6 +34,12 @@ class Relative(NamedTuple):
     log_lo: Array | None
     origin: Array
 
+    @property
+    def log(self) -> dw.DoubleWord:
+        """The logarithm of `weight`."""
+        hi, lo = dw.two_sum(self.log_hi, -self.origin)
+        return dw.DoubleWord(hi, _plus(lo, self.log_lo))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class LogitRows:
     values: Array
     option: Array | None = None
     where: Array | None = None
+    low: Array | None = None
     linear: ClassVar[bool] = False
 
     def support(self, axis: ClassAxis) -> Array:
@@ -69,6 +79,7 @@ class LogitRows:
             overflow = gap.hi * inverse.hi < info.min / 2
             rounded = jnp.maximum(gap.hi * inverse.hi, info.min)
             hi, lo = jnp.where(overflow, rounded, hi), jnp.where(overflow, 0, lo)
+        lo = lo if self.low is None else _plus(self.low, lo)
         return Relative(jnp.where(support, jnp.exp(hi - origin), 0), hi, lo, origin)
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
@@ -87,6 +98,7 @@ class WeightRows:
     values: Array
     option: Array | None = None
     normalised: bool = field(default=False, metadata={"static": True})
+    low: Array | None = None
     linear: ClassVar[bool] = True
 
     def _parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
@@ -98,7 +110,7 @@ class WeightRows:
         values = _widen(values, dtype)
         if self.option is not None:
             total = dw.two_sum(values, self.option)
-            error = total.lo if error is None else error + total.lo
+            error = _plus(total.lo, error)
             # A negative count stays negative, and a subnormal one is not flushed by adding 0.
             values = jnp.where((values < 0) | (self.option == 0), values, total.hi)
         return values, error
@@ -127,7 +139,7 @@ class WeightRows:
             top_error = axis.max(jnp.where(is_top & support, error, -jnp.inf))
             lo = lo + (_relative_error(error, values) - _relative_error(top_error, top))
             hi, lo = dw.two_sum(hi, jnp.where(support, lo, 0))
-        return Relative(weight, hi, lo, jnp.zeros_like(top))
+        return Relative(weight, hi, _plus(lo, self.low), jnp.zeros_like(top))
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
@@ -212,6 +224,10 @@ class LabelRows:
 
 
 Rows = LogitRows | WeightRows | LabelRows
+
+
+def _plus(x: Array, extra: Array | None) -> Array:
+    return x if extra is None else x + extra
 
 
 def _relative_error(error: Array, value: Array) -> Array:

@@ -14,6 +14,7 @@ from divax.distributions.form import Numbers, real_array
 from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
 from divax.distributions.problems import Problem, is_concrete, raise_first
+from divax.kernels.class_axis import long_sum
 from divax.kernels.sharding import varying_axes
 from divax.measures.definition import Distribution, Measure, Options
 from divax.measures.per_row import RowSettings, categorical_values, parametric_values
@@ -138,7 +139,7 @@ class _Call:
     def _reduce(self, values: Array) -> Array:
         if self.options.reduction == "none":
             return values
-        total = jnp.sum(values)
+        total = long_sum(values)
         if self.options.reduction == "sum":
             return total
         count: Array = jnp.asarray(math.prod(self.layout.batch), jnp.int32)

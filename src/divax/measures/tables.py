@@ -10,6 +10,7 @@ from divax.distributions.categorical import Counts, Logits, Probabilities, as_fo
 from divax.distributions.form import Numbers
 from divax.distributions.layout import with_rank
 from divax.kernels import double_word as dw
+from divax.kernels.class_axis import long_sum
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.series import kl_terms, with_value
 from divax.kernels.views import Side
@@ -24,7 +25,7 @@ def _table(x: Array, shape: _Shape) -> Array:
 
 
 def _marginals(table: Array) -> tuple[Array, Array]:
-    return table.sum(-1, keepdims=True), table.sum(-2, keepdims=True)
+    return long_sum(table, -1, keepdims=True), long_sum(table, -2, keepdims=True)
 
 
 def _positive(x: Array) -> Array:
@@ -69,7 +70,7 @@ def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
     other = (p > 0) & ~is_top
     below = jnp.where(other, log_weight - log_top, 0)
     log_sum = jnp.log1p(jnp.where(other, jnp.exp(below), 0).sum(-1, keepdims=True))
-    return (p * (log_sum - below)).sum((-2, -1))[..., None]
+    return joint.axis.sum((p * (log_sum - below)).reshape(joint.prob.shape))
 
 
 @functools.cache

@@ -33,6 +33,7 @@ _STATISTICS = (
     "kl_divergence",
     "scaled_js",
 )
+_FIELDS = ("values", "option", "where", "low")  # Those of its `Distribution`.
 _TARGET = "divax_row_statistics"
 
 
@@ -120,7 +121,7 @@ class CpuKernel:
     ) -> list[Array]:
         _register(_library())
         p, q = (*operands.rows, None)[:2]
-        fields = [getattr(x, name, None) for x in (p, q) for name in ("values", "option", "where")]
+        fields = [getattr(x, name, None) for x in (p, q) for name in _FIELDS]
         arrays = [*fields, operands.keep, (*operands.parameters, None)[0], cotangent]
         instruction_set = self.instruction_set or instruction_sets()[-1]
         results = jax.ffi.ffi_call(_TARGET, types)(

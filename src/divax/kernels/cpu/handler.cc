@@ -84,11 +84,11 @@ ffi::Future Rows(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remain
   const auto job = std::make_shared<Job>();
   Task& task = job->task;
   const auto operand = [&](size_t i) { return job->Unpack(*arguments.get<ffi::AnyBuffer>(i)); };
-  task.p = {static_cast<Form>(p_form), operand(0), operand(1), operand(2)};
-  task.q = {static_cast<Form>(q_form), operand(3), operand(4), operand(5)};
-  task.keep = operand(6);
-  task.parameter = operand(7);
-  task.cotangent = operand(8);
+  task.p = {static_cast<Form>(p_form), operand(0), operand(1), operand(2), operand(3)};
+  task.q = {static_cast<Form>(q_form), operand(4), operand(5), operand(6), operand(7)};
+  task.keep = operand(8);
+  task.parameter = operand(9);
+  task.cotangent = operand(10);
   task.measure = static_cast<Statistic>(measure);
   const ffi::AnyBuffer first = **results.get<ffi::AnyBuffer>(0);
   task.rows = first.element_count() / first.dimensions().back();

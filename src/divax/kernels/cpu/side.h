@@ -79,7 +79,8 @@ void ReadLogits(const Tile& tile, const Distribution& logits, Side& side) {
   const auto saturate = [](Floats result, Floats x) {
     return x == -kInfinity ? x : Max(Splat(kLowest), result);
   };
-  if (logits.option.data) {
+  side.has_lo = logits.option.data;
+  if (side.has_lo) {
     const Floats temperature = tile.PerRow(logits.option, Floats{});
     const Wide wide_top = Widen(top);
     const Wide inverse = Map([](Doubles t) { return 1. / t; }, Widen(temperature));
@@ -90,7 +91,6 @@ void ReadLogits(const Tile& tile, const Distribution& logits, Side& side) {
       lo[j] = scaled.hi > kLowest ? scaled.lo : Floats{};
     }
     side.origin = Floats{};
-    side.has_lo = true;
     side.valid &= (temperature > 0.f) & (temperature < kInfinity);
   } else if (const Ints far = Abs(top) >= 174.673096f; Any(far)) {
     // A large offset is safe to subtract: that is exact for each class that counts.
@@ -205,6 +205,13 @@ void ReadLabels(const Tile& tile, const Distribution& labels, const Side& q, Sid
   });
 }
 
+template <typename Tile>
+void AddLowWords(const Tile& tile, const Operand& low, Side& side) {
+  tile.template ReadAs<Storage::kFloat32>(
+      low, Floats{}, [&](int64_t j, Floats x) { side.lo[j] = side.has_lo ? side.lo[j] + x : x; });
+  side.has_lo = true;
+}
+
 template <bool kMean, typename Tile>
 INLINE void ReadSide(const Tile& tile, const Distribution& distribution, Logs logs, Side& side) {
   if (distribution.form == kLogits) {
@@ -212,6 +219,7 @@ INLINE void ReadSide(const Tile& tile, const Distribution& distribution, Logs lo
   } else {
     ReadWeights<kMean>(tile, distribution, logs, side);
   }
+  if (distribution.low.data) AddLowWords(tile, distribution.low, side);
 }
 
 }  // namespace

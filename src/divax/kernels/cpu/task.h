@@ -41,7 +41,7 @@ struct Operand {
 
 struct Distribution {
   Form form;
-  Operand values, option, where;
+  Operand values, option, where, low;
 };
 
 struct Task {

@@ -11,7 +11,7 @@ from jax import Array
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.gpu.chunks import Statistics, combine
 from divax.kernels.operands import Operands
-from divax.kernels.rows import LabelRows, LogitRows
+from divax.kernels.rows import LabelRows, LogitRows, Rows
 from divax.kernels.views import View, read, sides_of, view_of
 
 # Each statistic, and the optional sum over a chunk that it needs.
@@ -38,6 +38,10 @@ def is_supported() -> bool:
     return tuple(jax.__version_info__) >= (0, 11)
 
 
+def _is_given_logits(rows: Rows) -> bool:
+    return isinstance(rows, LogitRows) and rows.low is None
+
+
 class GpuKernel:
     """The kernel, for Hopper and later."""
 
@@ -52,7 +56,7 @@ class GpuKernel:
             return f"the kernel computes in float32, and the inputs need {dtype}"
         p, q = operands.rows[0], operands.rows[-1]
         hard_labels = isinstance(p, LabelRows) and p.option is None
-        if not isinstance(q, LogitRows) or not (hard_labels or isinstance(p, LogitRows)):
+        if not _is_given_logits(q) or not (hard_labels or _is_given_logits(p)):
             return "the kernel takes Logits, and Labels without smoothing as P"
         return None
 

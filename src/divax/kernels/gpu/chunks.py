@@ -91,9 +91,7 @@ def _coarse_side(chunks: Statistics, name: str, temperature: Array | None) -> tu
     """The distribution over chunks, with the row's normalisers; and the chunks' tops in it."""
     tops, axis = chunks[f"{name}.top"], ClassAxis(chunks[f"{name}.top"].shape[-1])
     side = Side(LogitRows(tops, temperature), axis, _FLOAT32)
-    peak = side.relative
-    hi, lo = dw.two_sum(peak.log_hi, -peak.origin)
-    peak = Relative(peak.weight, hi, lo if peak.log_lo is None else lo + peak.log_lo, 0 * side.top)
+    peak = Relative(side.relative.weight, *side.relative.log, 0 * side.top)
     # An empty chunk reports a rest of -1, and has weight 0. A NaN rest must still get through.
     rest = peak.weight * chunks[f"{name}.rest"]
     others = jnp.where(peak.weight >= 1, 0, peak.weight)
