@@ -34,6 +34,7 @@ def test_every_entry(name):
 
 @pytest.mark.parametrize("name", MEASURES[:4])
 @pytest.mark.parametrize("shape", [(1, 200, 256), (1, 8, 50_257)], ids=str)
+@pytest.mark.slow
 def test_repeated_values(name, shape):
     """Their rounding errors do not cancel."""
     rng, odd = np.random.default_rng(0), np.arange(shape[2]) % 2
@@ -79,6 +80,7 @@ def test_an_invalid_row_raises_or_spoils_only_its_own_entries():
     assert np.isnan(table).tolist() == [[0, 1, 0], [1, 1, 1], [0, 1, 0]]
 
 
+@pytest.mark.slow
 def test_memory_is_the_table_and_a_block():
     def total(x):
         return dx.pairwise(dx.js_divergence, x).sum()

@@ -54,6 +54,7 @@ def test_many_rows_with_a_partly_shared_side(shape, implementation):
     assert oracle.relative_error(actual, oracle.kl_divergence(*oracle.pair(p, q)) * mask) < 1e-5
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     @jax.jit
     def last_rows(bump):

@@ -17,6 +17,7 @@ def _gpu():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.slow
 def test_unaligned_rows_of_several_chunks(temperature):
     a, b = hard_logits(8201)
     # Whole chunks removed on both sides, on one side, and with the lowest float.
@@ -54,6 +55,7 @@ def test_other_forms_are_refused():
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large for the interpreter")
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     logits = jnp.zeros((16_385, 131_073), jnp.bfloat16).at[-1, -9].set(8)
     values = dx.cross_entropy(dx.Labels(131_064), dx.Logits(logits), implementation="gpu")

@@ -81,6 +81,7 @@ def test_inside_shard_map(split):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.slow
 def test_other_forms_with_replicated_partners_and_second_derivatives(kind):
     rng = np.random.default_rng(0)
     z, y = rng.standard_normal((8, 202), np.float32), rng.integers(0, 202, 8)
@@ -112,6 +113,7 @@ def test_other_forms_with_replicated_partners_and_second_derivatives(kind):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_eager_calls_and_vmap_on_explicit_shards_need_no_mesh_context():
     a, b = jax.device_put((A, B), NamedSharding(make_mesh(AxisType.Explicit), SPECS["both"]))
     expected = oracle.kl_divergence(*oracle.pair(dx.Logits(A), dx.Logits(B)))
@@ -121,6 +123,7 @@ def test_eager_calls_and_vmap_on_explicit_shards_need_no_mesh_context():
         dx.kl_divergence(a, b)
 
 
+@pytest.mark.slow
 def test_two_processes():
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("gloo listens on the host name's address, which is not loopback here")

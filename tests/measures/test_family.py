@@ -38,6 +38,7 @@ def test_values(name, kinds, classes, implementation):
 
 
 @pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.slow
 def test_float64(name, x64):
     ours, exact = FAMILY[name]
     p, q = map(dx.Logits, hard_logits(6, np.float64))
@@ -54,6 +55,7 @@ def test_float64(name, x64):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_gradients(name, kinds, implementation):
     ours, exact = FAMILY[name]
     # Chi-squared overflows float32 where q is e^-110.
@@ -80,7 +82,7 @@ def test_edges(name):
 
     @jax.jit
     def run(p, q):
-        mask = [name != "masked" for name in rows]
+        mask = [case != "masked" for case in rows]
         values, pull = jax.vjp(lambda p, q: MEASURES[name](p, q, mask=mask), p, q)
         return jnp.column_stack([values, *pull(jnp.ones_like(values))])
 
@@ -96,6 +98,7 @@ def test_edges(name):
 
 
 @pytest.mark.parametrize("name", [*FAMILY, "f_divergence"])
+@pytest.mark.slow
 def test_hessian_through_scan_with_a_removed_class(name):
     z = np.float32([0.5, -1, 1.5, 0.25, 1, -0.5])
 
@@ -116,6 +119,7 @@ def test_hessian_through_scan_with_a_removed_class(name):
     np.testing.assert_allclose(actual, (up - down) / 2e-8, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_disjoint_supports_give_the_exact_bounds(implementation):
     p, q = np.random.default_rng(0).random((2, 50, 14), np.float32)
     p, q = dx.Counts(p * (np.arange(14) < 7)), dx.Counts(q * (np.arange(14) >= 7))

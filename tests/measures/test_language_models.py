@@ -15,6 +15,7 @@ TEACHER, STUDENT = np.float32(3 * RNG.standard_normal((2, 4, 9)))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
+@pytest.mark.slow
 def test_distillation_is_continuous_through_both_end_points(temperature, implementation):
     student = np.concatenate([STUDENT[:2], TEACHER[2:] + np.float32(1e-3) * STUDENT[2:]])
     p = oracle.probabilities(dx.Logits(TEACHER, temperature))
@@ -122,6 +123,7 @@ def test_top_k_with_almost_all_or_slightly_more_than_all_of_the_mass():
 @pytest.mark.parametrize(
     ("kind", "classes"), [("logits", 50_257), ("tempered", 37), ("counts", 1001)]
 )
+@pytest.mark.slow
 def test_top_k_near_the_student(kind, classes, implementation):
     a, b = hard_logits(classes)
     stored = dx.TopK.from_logits(a, 5)

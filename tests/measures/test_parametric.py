@@ -229,6 +229,7 @@ def test_forms_that_do_not_pair(message, p, q):
     ],
     ids=lambda p: type(p).__name__,
 )
+@pytest.mark.slow
 def test_fit(p):
     result = fit(p)
     assert result.converged.all()

@@ -61,6 +61,7 @@ def test_kl_of_logits(transform, logits_implementation):
     assert_same(jax.jit(transform(kl))(A, B), jax.jit(transform(textbook))(A, B))
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_every_form():
     def ours(x):
         counts, logits = dx.Counts(x[:4], x[4]), dx.Logits(x[5:9], x[9])

@@ -3,7 +3,6 @@
 These forms cancel when two rows are close. The bound says which entries to compute again.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,11 +17,13 @@ from divax.measures.jensen_shannon import js_distance, js_divergence
 from divax.measures.shannon import cross_entropy, kl_divergence
 from divax.measures.terms import at_most
 
-# A matrix product adds in sequence. On repeated values its rounding errors all lean one way, so
-# it is given only this many classes at a time.
-_PRODUCT_GROUP = 64
+# On repeated values, the rounding errors of a sum in sequence all lean one way. So a matrix product
+# takes few classes at a time, and groups of classes are added with their rounding errors.
+_PRODUCT_CLASSES = 64
+_GROUP = 256
 # XLA on CPU runs smaller groups about eight times slower.
-_JS_GROUP = 16
+_JS_CLASSES = 16
+_BLOCK_ENTRIES = 2**20
 
 
 class Estimate(NamedTuple):
@@ -37,24 +38,36 @@ class Estimate(NamedTuple):
     power: float = 1
 
 
-def _sum_over_groups(term: Callable[[Array, Array], Array], a: Array, b: Array, size: int) -> Array:
-    """The sum of `term`'s tables over groups of classes, given as (size, N) and (size, M)."""
+def _in_groups(x: Array, size: int) -> Array:
+    """`x`, padded with zeros and cut along its first axis into groups of at most `size`."""
+    size = min(size, len(x))
+    return jnp.pad(x, [(0, -len(x) % size), (0, 0)]).reshape(-1, size, x.shape[1])
 
-    def in_groups(x: Array) -> Array:
-        return jnp.pad(x.T, [(0, -x.shape[1] % size), (0, 0)]).reshape(-1, size, len(x))
+
+def _sum_over_groups(term: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """The sum of `term`'s tables over groups of classes, which it gets as first axes."""
+    b_groups = _in_groups(b.T, _GROUP)
 
     def add(total: dw.DoubleWord, group: tuple[Array, Array]) -> tuple[dw.DoubleWord, None]:
         return dw.two_sum(total.hi, term(*group) + total.lo), None
 
-    zeros = jnp.zeros_like(a[:, :1] + b[:, :1].T)
-    return lax.scan(add, dw.DoubleWord(zeros, zeros), (in_groups(a), in_groups(b)))[0].hi
+    def of_rows(rows: Array) -> Array:
+        zeros = jnp.zeros_like(rows[:, :1] + b[:, :1].T)
+        return lax.scan(add, dw.DoubleWord(zeros, zeros), (_in_groups(rows.T, _GROUP), b_groups))[
+            0
+        ].hi
+
+    blocks = lax.map(of_rows, _in_groups(a, max(1, _BLOCK_ENTRIES // len(b))))
+    return blocks.reshape(-1, len(b))[: len(a)]
 
 
 def _inner(a: Array, b: Array) -> Array:
     def product(a: Array, b: Array) -> Array:
-        return jnp.matmul(a.T, b, precision=lax.Precision.HIGHEST)
+        runs = zip(_in_groups(a, _PRODUCT_CLASSES), _in_groups(b, _PRODUCT_CLASSES), strict=True)
+        products = [jnp.matmul(x.T, y, precision=lax.Precision.HIGHEST) for x, y in runs]
+        return sum(products[1:], products[0])
 
-    return _sum_over_groups(product, a, b, _PRODUCT_GROUP)
+    return _sum_over_groups(product, a, b)
 
 
 def _finite(log_probs: Array) -> Array:
@@ -93,11 +106,16 @@ def _js(log_p: Array, log_q: Array) -> tuple[Array, Array]:
 
     # Adding whole tables, a few classes at a time, is elementwise work that XLA fuses. A
     # reduction over the classes would first store all its terms.
-    def entropy_of_group(half_p: Array, half_q: Array) -> Array:
-        mixtures = [a[:, None] + b[None] for a, b in zip(half_p, half_q, strict=True)]
-        return -functools.reduce(jnp.add, (m * jnp.log(jnp.where(m > 0, m, 1)) for m in mixtures))
+    def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        mixtures = [a[:, None] + b[None] for a, b in zip(*group, strict=True)]
+        return total - sum(m * jnp.log(jnp.where(m > 0, m, 1)) for m in mixtures), None
 
-    mixtures = _sum_over_groups(entropy_of_group, jnp.exp(log_p) / 2, jnp.exp(log_q) / 2, _JS_GROUP)
+    def part_of_entropy(half_p: Array, half_q: Array) -> Array:
+        zeros = jnp.zeros_like(half_p[:1].T + half_q[:1])
+        groups = _in_groups(half_p, _JS_CLASSES), _in_groups(half_q, _JS_CLASSES)
+        return lax.scan(add_group, zeros, groups)[0]
+
+    mixtures = _sum_over_groups(part_of_entropy, jnp.exp(log_p) / 2, jnp.exp(log_q) / 2)
     table = mixtures - (_entropies(log_p)[:, None] + _entropies(log_q)[None]) / 2
     return at_most(table, math.log(2)), 1 + mixtures
 
