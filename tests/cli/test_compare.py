@@ -112,6 +112,7 @@ BAD = [
     (lambda: Path("bad.pt").write_bytes(pickle.dumps(Q)), "bad.pt", "bad.pt is not a .npy"),
     (lambda: None, "missing.npy", "missing.npy does not exist"),
     (lambda: np.save("y.npy", P[..., 0]), "q.npy --counts --labels y.npy", "from 0 to 4"),
+    (lambda: np.save("m.npy", 0 * P[..., 0]), "q.npy --counts --mask m.npy", "keeps no rows"),
     (lambda: np.save("m.npy", P[..., 0]), "q.npy --counts --mask m.npy", "A mask holds"),
     (
         lambda: Path("link.npy").symlink_to("q.npy"),

@@ -123,6 +123,28 @@ def test_eager_calls_and_vmap_on_explicit_shards_need_no_mesh_context():
         dx.kl_divergence(a, b)
 
 
+def test_tempered_counts_with_split_classes():
+    def loss(counts, z):
+        return dx.distillation_loss(dx.Counts(counts), dx.Logits(z), 2.0, axis_name="y")
+
+    mapped = jax.shard_map(loss, mesh=make_mesh(AxisType.Auto), in_specs=P("y"), out_specs=P())
+    expected = 4 * oracle.kl_divergence(*oracle.pair(dx.Counts([1, 1, 3, 3]), [0.25] * 4))
+    actual = jax.jit(mapped)(np.float32([1, 1, 9, 9]), np.zeros(4, np.float32))
+    assert oracle.relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.slow
+def test_top_k_and_pairwise_of_explicitly_split_rows():
+    mesh = make_mesh(AxisType.Explicit)
+    a = jax.device_put(A, NamedSharding(mesh, SPECS["rows"]))
+    p = oracle.probabilities(dx.Logits(A))
+    with jax.set_mesh(mesh):
+        mass = dx.TopK.from_logits(a, 3).mass
+        table = dx.pairwise(dx.cross_entropy, dx.Logits(a))
+    assert oracle.relative_error(mass, np.sort(oracle.rounded(p))[:, -3:].sum(-1)) < 1e-5
+    assert oracle.relative_error(table, oracle.cross_entropy(p[:, None], p[None])) < 1e-4
+
+
 @pytest.mark.slow
 def test_two_processes():
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):

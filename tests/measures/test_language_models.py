@@ -138,6 +138,51 @@ def test_top_k_near_the_student(kind, classes, implementation):
     assert oracle.relative_error(actual, expected, 1e-10) < 1e-5
 
 
+def test_a_tail_that_is_only_rounding():
+    teacher = dx.TopK(np.log(np.float32([0.7, 0.2999999])), [0, 1])
+    z = np.float32([[0.5, 0, gone, gone] for gone in (-inf, -1e9, np.finfo(np.float32).min)])
+    expected = oracle.kl_divergence(*oracle.pair([0.7, 0.3], dx.Logits([0.5, 0.0])))
+    np.testing.assert_allclose(dx.kl_divergence(teacher, dx.Logits(z)), float(expected), rtol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_confident_teacher_bounds_the_reverse_kl(dtype):
+    a = np.float32([[20, 0, 1, 2], [20, 0, 1, 2], [20, 19.5, 1, 2]])
+    z = a + np.float32([[0, 0, 0, 0], [-15, 0, 0, 0], [-9, -9, 0, 0]])
+    stored = dx.TopK.from_logits(a, 2)
+    teacher = dx.TopK(stored.log_probs.astype(dtype), stored.indices)
+    full = oracle.rounded(oracle.kl_divergence(*oracle.pair(dx.Logits(z), dx.Logits(a))))
+    for reverse in (1, jnp.float32(1)):
+        values = dx.distillation_loss(teacher, dx.Logits(z), reverse=reverse)
+        assert (values <= full + 1e-6).all()
+        assert values[1] > 0.1 * full[1]
+
+
+def test_top_k_from_logits_with_ties_and_two_temperatures():
+    stored = dx.TopK.from_logits(dx.Logits([0.0, 8.0, 0.0, 0.0], 2.0), 2, temperature=4.0)
+    np.testing.assert_allclose(np.exp(stored.log_tail), 2 / (3 + np.e), rtol=1e-6)
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        dx.TopK.from_logits(TEACHER, 2, temperature=0.0)
+    with pytest.raises(ValueError, match="mass of 1"):
+        dx.entropy(dx.TopK([-0.5, -1.5], [0, 1], log_tail=0.17))
+    with pytest.raises(TypeError, match="every class"):
+        dx.compare(stored, [0.25] * 4)
+
+
+def test_tempered_probabilities_with_a_mask_and_another_axis():
+    student = np.float32([[0.64, 0], [0.36, 0]])
+
+    def loss(x):
+        teacher = dx.Counts(np.ones((1, 2, 1), np.float32))
+        return dx.distillation_loss(teacher, x, 2.0, axis=1, mask=[[True, False]], reduction="sum")
+
+    expected = 4 * oracle.kl_divergence(*oracle.pair([0.5, 0.5], dx.Counts([8, 6])))
+    assert oracle.relative_error(loss(student), expected) < 1e-5
+    gradient = jax.grad(loss)(student)
+    assert gradient[0, 0] > 0
+    assert (gradient[:, 1] == 0).all()
+
+
 def test_top_k_masks_and_invalid_rows():
     log_probs = np.float32([[-1, -2]] * 3 + [[0, 0], [nan, nan]])
     indices = np.array([[0, 1], [1, 1], [0, 9], [0, 1], [0, 0]])

@@ -16,7 +16,7 @@ from divax.distributions.problems import Problem
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.double_word import is_nonzero
 from divax.kernels.resolve import AnyRows
-from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, Rows, WeightRows
+from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, WeightRows
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -88,7 +88,7 @@ class Probabilities(_Dense):
     def __post_init__(self) -> None:
         self._convert("x")
 
-    def rows(self, layout: Layout) -> Rows:
+    def rows(self, layout: Layout) -> WeightRows:
         return WeightRows(layout.per_class(_floats(self.x, layout)), normalised=True)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
@@ -132,7 +132,7 @@ class Logits(_Dense):
         temperature: Positive; a scalar, or one number a row.
         where: Booleans that broadcast against `x`. `False` removes a class.
 
-    Example:
+    Examples:
         >>> legal = jnp.array([True, True, False])
         >>> print(dx.entropy(dx.Logits([1.0, 1.0, 7.0], where=legal), base=2))
         1.0
@@ -197,7 +197,7 @@ class Counts(_Dense):
         x: Shape `(..., classes)`, not negative. Integers are read exactly.
         pseudocount: Added to every class; a scalar, or one number a row.
 
-    Example:
+    Examples:
         >>> print(dx.entropy(dx.Counts([30, 30, 0]), base=2))
         1.0
     """
@@ -243,7 +243,7 @@ class Labels(Categorical):
         ignore: Rows with this label are masked.
         classes: The number of classes. Needed only to smooth labels that have no Q to tell it.
 
-    Example:
+    Examples:
         >>> labels = dx.Labels([0, -100], ignore=-100)
         >>> print(dx.cross_entropy(labels, dx.Logits(jnp.zeros((2, 4))), base=2))
         [2. 0.]

@@ -29,7 +29,7 @@ class LinearLogits(Categorical):
         softcap: If given, the logits z become `softcap * tanh(z / softcap)`.
         block_rows: The rows in a block. By default, blocks are about half the weight's size.
 
-    Example:
+    Examples:
         >>> hidden, weight = jnp.ones((1000, 8)), jnp.zeros((8, 4096))
         >>> labels = dx.Labels(jnp.arange(1000))
         >>> model = dx.LinearLogits(hidden, weight)

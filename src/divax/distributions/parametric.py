@@ -77,7 +77,7 @@ class Bernoulli(Categorical):
         probs: The chance of a yes, from 0 to 1. Hard labels may be booleans or integers.
         logits: The log-odds of a yes. `inf` and `-inf` are certainties.
 
-    Example:
+    Examples:
         >>> loss = dx.cross_entropy(dx.Bernoulli(probs=[1, 0]), dx.Bernoulli(logits=[0.0, -30.0]))
         >>> print(f"{loss[0]:.4f} {loss[1]:.3e}")
         0.6931 9.358e-14
@@ -125,7 +125,7 @@ class Normal(Parametric):
         loc: The means.
         scale: The standard deviations, which are positive. Broadcasts against `loc`.
 
-    Example:
+    Examples:
         >>> print(dx.kl_divergence(dx.Normal([0.0, 2.0], 1.0), dx.Normal(0.0, 1.0)))
         [0. 2.]
     """
@@ -154,7 +154,7 @@ class MultivariateNormal(Parametric):
         scale_tril: Lower-triangular Cholesky factors with a positive diagonal, `(..., d, d)`.
         covariance: Symmetric positive definite matrices, `(..., d, d)`.
 
-    Example:
+    Examples:
         >>> p = dx.MultivariateNormal([1.0, 1.0], covariance=jnp.eye(2))
         >>> print(dx.kl_divergence(p, dx.MultivariateNormal([0.0, 0.0], jnp.eye(2))))
         1.0
@@ -175,8 +175,7 @@ class MultivariateNormal(Parametric):
         """The Cholesky factor of the covariance."""
         if self.covariance is None:
             return jnp.tril(self.scale_tril)
-        factor: Array = jnp.linalg.cholesky(self.covariance)
-        return factor
+        return jnp.linalg.cholesky(self.covariance)
 
     def invalid(self, name: str) -> Iterator[Problem]:
         yield Problem(jnp.isinf(self.loc).any(-1), f"{name}'s loc must be finite.")
@@ -210,7 +209,7 @@ class Dirichlet(Parametric):
     Args:
         concentration: Positive, of shape `(..., d)`.
 
-    Example:
+    Examples:
         >>> p, q = dx.Dirichlet([1e5, 2e5, 3e5]), dx.Dirichlet([100100.0, 2e5, 3e5])
         >>> print(f"{dx.kl_divergence(p, q):.5f}")
         0.04165
@@ -235,7 +234,7 @@ class Beta(Parametric):
         a: The positive weight of 1.
         b: The positive weight of 0. Broadcasts against `a`.
 
-    Example:
+    Examples:
         >>> print(f"{dx.entropy(dx.Beta(2.0, 2.0)):.4f}")
         -0.1251
     """

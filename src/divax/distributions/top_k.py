@@ -7,15 +7,14 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.distributions.categorical import Categorical, Logits, as_int32
-from divax.distributions.form import Numbers, working_dtype
+from divax.distributions.categorical import Categorical, Logits, as_int32, positive_problem
+from divax.distributions.form import Numbers, real_array, working_dtype
 from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.pairing import log_probabilities
-from divax.distributions.problems import Problem
-from divax.kernels.buckets import split_listed
+from divax.distributions.problems import Problem, raise_first
+from divax.distributions.tempering import tempered
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.roles import Features
-from divax.kernels.rows import SUM_TOLERANCE
 from divax.kernels.top_k import TopKRows, log_sum_exp
 
 
@@ -32,7 +31,7 @@ class TopK(Categorical):
         log_tail: Shape `(...)`: the log of the other classes' mass. By default it is inferred
             from `log_probs`, whose rounding hides a mass below about 1e-7.
 
-    Example:
+    Examples:
         >>> teacher = dx.TopK.from_logits(jnp.log(jnp.array([0.5, 0.3, 0.1, 0.1])), k=2)
         >>> print(f"{teacher.mass:.2f} {dx.kl_divergence(teacher, dx.Logits(jnp.zeros(4))):.4f}")
         0.80 0.2180
@@ -57,23 +56,30 @@ class TopK(Categorical):
     @classmethod
     def from_logits(cls, logits: Numbers | Logits, k: int, temperature: Numbers = 1.0) -> Self:
         """The k likeliest classes of `softmax(logits / temperature)`, with their exact tail."""
-        form = logits if isinstance(logits, Logits) else Logits(logits, temperature)
+        form = tempered(
+            logits if isinstance(logits, Logits) else Logits(logits), temperature, "logits"
+        )
+        assert isinstance(form, Logits)
+        raise_first(
+            [positive_problem(real_array(temperature, "temperature")[..., None], "temperature")]
+        )
         if not 1 <= k <= form.shape[-1]:
             raise ValueError(
                 f"k must be from 1 to the number of classes, {form.shape[-1]}, not {k}."
             )
         log_probs, axis = log_probabilities(form), ClassAxis(form.shape[-1])
-        indices = lax.top_k(lax.stop_gradient(log_probs), k)[1]
-        listed, others = split_listed(log_probs, indices, axis, -jnp.inf)
+        listed, indices = lax.top_k(log_probs, k)
+        # Of equal classes, top_k lists the first. A scatter would not pass under Explicit axes.
+        least, last = listed[..., -1:], indices[..., -1:]
+        unlisted = (log_probs < least) | ((log_probs == least) & (axis.index(listed.ndim) > last))
+        others = jnp.where(unlisted, log_probs, -jnp.inf)
         return cls(listed, indices, log_tail=log_sum_exp(others, axis)[..., 0])
 
     @property
     def mass(self) -> Array:
         """The share of each row's probability that the k classes hold."""
-        return jnp.minimum(self._sum(), 1)
-
-    def _sum(self) -> Array:
-        return jnp.sum(jnp.exp(self.log_probs.astype(working_dtype(self.log_probs))), axis=-1)
+        probs = jnp.exp(self.log_probs.astype(working_dtype(self.log_probs)))
+        return jnp.minimum(jnp.sum(probs, axis=-1), 1)
 
     @property
     def shape(self) -> Shape:
@@ -91,14 +97,17 @@ class TopK(Categorical):
     def rows(self, layout: Layout) -> TopKRows:
         rank = len(layout.batch) + 1
         floating = jnp.issubdtype(self.log_probs.dtype, jnp.floating)
+        log_tail = self.log_tail
+        if log_tail is not None and log_tail.ndim == self.indices.ndim - 1:
+            log_tail = with_rank(log_tail, rank - 1)
+        elif log_tail is not None and log_tail.ndim:
+            log_tail = with_rank(log_tail, rank)
         return TopKRows(
             Features(
                 with_rank(self.log_probs if floating else self.log_probs.astype(layout.dtype), rank)
             ),
             Features(with_rank(as_int32(self.indices), rank)),
-            None
-            if self.log_tail is None
-            else with_rank(self.log_tail.astype(layout.dtype)[..., None], rank),
+            layout.option(log_tail, "TopK's log_tail"),
         )
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
@@ -111,7 +120,10 @@ class TopK(Categorical):
             f"{name} has an index out of range. Check that both sides share one vocabulary.",
         )
         yield Problem(
-            with_rank(self._sum()[..., None], len(layout.batch) + 1) > 1 + SUM_TOLERANCE,
+            rows.misses_one(),
             f"{name}'s probabilities sum to more than 1, so its log_probs are not normalised. "
-            "If they are logits, use TopK.from_logits on the whole row.",
+            "If they are logits, use TopK.from_logits on the whole row."
+            if self.log_tail is None
+            else f"{name}'s log_probs and log_tail do not make up a mass of 1. Give both as "
+            "logarithms of probabilities, or use TopK.from_logits on the whole row.",
         )

@@ -13,6 +13,7 @@ from jax import Array
 from divax.distributions.categorical import Labels, as_form
 from divax.distributions.form import Form, Numbers, real_array
 from divax.distributions.layout import fit_to_rows
+from divax.distributions.top_k import TopK
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.rows import LogitRows
 from divax.kernels.views import Pair, Side
@@ -186,19 +187,23 @@ def compare(
     The results come back to the host, so call it outside `jit`.
 
     Args:
-        p: The reference, in any categorical form, of shape `(..., classes)`.
+        p: The reference, in any categorical form but `TopK`, of shape `(..., classes)`.
         q: The model to judge.
         labels: The right class of each row, of shape `(...)`, for perplexities.
         mask: The rows to keep.
         axis: The class axis.
         base: The base of the logarithm: `None` for nats, 2 for bits.
 
-    Example:
+    Examples:
         >>> first = dx.compare([[0.5, 0.5]], [[0.5, 0.5]], base=2)
         >>> summary = first.merge(dx.compare([[1.0, 0.0]], [[0.25, 0.75]], base=2)).summary()
         >>> summary["kl_divergence"]["mean"], summary["worst_rows"][0]["row"]
         (1.0, 1)
     """
+    if isinstance(p, TopK) or isinstance(q, TopK):
+        raise TypeError(
+            "compare needs every class, which TopK lacks. Use kl_divergence for a bound."
+        )
     targets = labels if labels is None or isinstance(labels, Labels) else Labels(labels)
     keep = None if mask is None else real_array(mask, "mask")
     rows = measure_rows(as_form(p, "p"), as_form(q, "q"), targets, keep, axis, base)

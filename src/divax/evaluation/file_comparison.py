@@ -75,6 +75,8 @@ def _mask_and_labels(
             batch,
             "A mask holds 1 to keep a row, and 0 to skip it.",
         )
+        if not keep.any():
+            raise ValueError(f"{mask.name} keeps no rows. Put 1 for each row to keep.")
     if labels is None:
         return keep, None
     values = _per_row(labels, batch)

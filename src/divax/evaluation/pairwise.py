@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
 from divax.distributions.form import Form, Numbers, working_dtype
@@ -38,7 +39,7 @@ def pairwise(
     Returns:
         Shape `(N, M)`.
 
-    Example:
+    Examples:
         >>> print(dx.pairwise(dx.kl_divergence, [[0.5, 0.5], [1.0, 0.0]], base=2))
         [[ 0. inf]
          [ 1.  0.]]
@@ -50,6 +51,12 @@ def pairwise(
             raise ValueError(
                 f"{name} has rows of shape {form.batch_shape}, but must be one stack, such as "
                 "(N, classes). Reshape it, or use jax.vmap for several tables."
+            )
+    for name, value in keywords.items():
+        if name in ("axis", "mask") or isinstance(value, str):
+            raise TypeError(
+                f"pairwise does not take {name}=. It takes only numbers such as base and alpha: "
+                "put the classes last, and mask or reduce the table yourself."
             )
     table, any_nan = _table(measure, p, q, keywords)
     if is_concrete(any_nan) and any_nan:
@@ -64,8 +71,15 @@ def _plain(form: Form) -> Any:
     return form.x if isinstance(form, Probabilities) else form
 
 
+def _replicated(x: Array) -> Array:
+    """Every row meets every other, so no explicit split of the rows could stay."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _table(measure: _Measure, p: Form, q: Form, keywords: dict[str, Any]) -> tuple[Array, Array]:
+    p, q = jax.tree.map(_replicated, (p, q))
     exact = functools.partial(_exact, measure)
     result = jax.eval_shape(exact, p, q, keywords)  # Also checks that the arguments fit.
     dense = all(isinstance(form, Probabilities | Logits | Counts) for form in (p, q))

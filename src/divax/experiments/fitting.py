@@ -84,7 +84,7 @@ def fit(
         steps: The number of updates.
         tolerance: The largest gradient entry that counts as converged.
 
-    Example:
+    Examples:
         >>> from divax.experiments import fit
         >>> result = fit([0.6, 0.3, 0.1])
         >>> print(result.converged, result.q)

@@ -71,7 +71,7 @@ def compare_objectives(
     The checks are that both runs converge, that they reach one Q, and that CE - KL = H(P) at
     every step. A free Q must also take KL to 0 and CE to H(P). The arguments are those of `fit`.
 
-    Example:
+    Examples:
         >>> from divax.experiments import compare_objectives
         >>> compare_objectives([0.6, 0.3, 0.1]).passed
         True

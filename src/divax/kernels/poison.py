@@ -23,5 +23,4 @@ def poison(tree: Tree, valid: Array) -> Tree:
         factor = jnp.where(valid, x.dtype.type(1), x.dtype.type("nan"))
         return jnp.where(valid, x, jnp.where(valid, 0, x) * factor)
 
-    marked: Tree = jax.tree.map(mark, tree)
-    return marked
+    return jax.tree.map(mark, tree)

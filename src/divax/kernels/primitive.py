@@ -155,8 +155,7 @@ def _lower(
 ) -> Sequence[Any]:
     target = Target(platform, _is_partitioned_by_xla(context.module_context.axis_context))
     rule = mlir.lower_fun(lambda *leaves: operation.evaluate(tree.unflatten(leaves), target))
-    results: Sequence[Any] = rule(context, *values)
-    return results
+    return rule(context, *values)
 
 
 _primitive.def_impl(_run)

@@ -6,16 +6,23 @@ from jax import Array
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.projection import ProjectedRows
 from divax.kernels.rows import Rows
+from divax.kernels.tempered import TemperedRows
 from divax.kernels.top_k import TopKRows, coarsen
 
-AnyRows = Rows | ProjectedRows | TopKRows
+AnyRows = Rows | ProjectedRows | TemperedRows | TopKRows
 
 
 def resolve(
     sides: tuple[AnyRows, ...], keep: Array | None, axis: ClassAxis, dtype: np.dtype
 ) -> tuple[tuple[Rows, ...], ClassAxis]:
     """The rows to measure, and their class axis."""
-    projected = tuple(x.project(keep, dtype) if isinstance(x, ProjectedRows) else x for x in sides)
+
+    def by_class(side: AnyRows) -> Rows | TopKRows:
+        if isinstance(side, ProjectedRows):
+            return side.project(keep, dtype)
+        return side.as_logits(keep, axis, dtype) if isinstance(side, TemperedRows) else side
+
+    projected = tuple(map(by_class, sides))
     direct = tuple(x for x in projected if not isinstance(x, TopKRows))
     if len(direct) == len(sides):
         return direct, axis

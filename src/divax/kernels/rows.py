@@ -20,6 +20,8 @@ from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
 
 SUM_TOLERANCE = 0.02
+# A log-weight below this comes from a mask such as -1e9, and not from a model.
+MASKED = -1e6
 
 
 class Relative(NamedTuple):
@@ -248,5 +250,4 @@ def blank(rows: Rows, keep: Array, axis: ClassAxis) -> Rows:
     filler = axis.index(keep.ndim) == 0 if isinstance(rows, WeightRows) else False
     values = jnp.where(keep, rows.values, jnp.asarray(filler, rows.values.dtype))
     others = jax.tree.map(lambda x: jnp.where(keep, x, x.dtype.type(1)), rows)
-    blanked: Rows = replace(others, values=values)
-    return blanked
+    return replace(others, values=values)

@@ -101,8 +101,7 @@ def stream(
 
 def _varying(x: Array, axes: frozenset[str]) -> Array:
     missing = tuple(sorted(axes - varying_axes(x)))
-    result: Array = lax.pcast(x, missing, to="varying") if missing else x
-    return result
+    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def _widened(x: Array) -> Array:
@@ -183,13 +182,15 @@ class _Loop:
         )
         values = [x.sum() for x in sums]
         return values, [
-            functools.reduce(jnp.add, map(functools.partial(self._dot, value), gradient, changes))
+            functools.reduce(
+                jnp.add,
+                map(functools.partial(self._directional_derivative, value), gradient, changes),
+            )
             for value, gradient in zip(values, gradients, strict=True)
         ]
 
     @staticmethod
-    def _dot(value: Array, gradient: Array, change: Array) -> Array:
+    def _directional_derivative(value: Array, gradient: Array, change: Array) -> Array:
         local = jnp.sum(gradient.astype(value.dtype) * change.astype(value.dtype))
         split_classes = tuple(sorted(varying_axes(local) - varying_axes(value)))
-        result: Array = lax.psum(local, split_classes) if split_classes else local
-        return result
+        return lax.psum(local, split_classes) if split_classes else local

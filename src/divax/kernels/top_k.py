@@ -12,7 +12,7 @@ from divax.kernels.buckets import joined, lost_to_rounding, remaining_mass, spli
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.poison import poison
 from divax.kernels.roles import Features
-from divax.kernels.rows import SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank
+from divax.kernels.rows import MASKED, SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank
 from divax.kernels.series import with_value
 from divax.kernels.views import Side
 
@@ -31,6 +31,14 @@ class TopKRows:
         ordered = jnp.sort(self.indices.array, axis=-1)
         return jnp.any(ordered[..., 1:] == ordered[..., :-1], axis=-1, keepdims=True)
 
+    def misses_one(self) -> Array:
+        """The rows whose mass is above 1, or with a given tail is not 1."""
+        logs = self.log_probs.array.astype(jnp.float32)
+        mass = jnp.sum(jnp.exp(logs), axis=-1, keepdims=True)
+        if self.log_tail is None:
+            return mass > 1 + SUM_TOLERANCE
+        return abs(mass + jnp.exp(self.log_tail.astype(jnp.float32)) - 1) > SUM_TOLERANCE
+
     def out_of_range(self, classes: int | None) -> Array:
         """The rows that list a class that does not exist."""
         indices = self.indices.array
@@ -46,10 +54,14 @@ def log_sum_exp(x: Array, axis: ClassAxis) -> Array:
     return top + jnp.log(jnp.where(empty, 1, total))
 
 
+def _log_share(log_weights: Array) -> Array:
+    return jax.nn.log_softmax(log_weights)[..., -1:]
+
+
 def _coarse(
     rows: Rows, indices: Array, partner: Array, axis: ClassAxis, dtype: np.dtype
 ) -> tuple[Rows, Array]:
-    """The other side over the listed classes and the bucket, and whether the bucket is empty."""
+    """The other side over the listed classes and the bucket, and its bucket's log-probability."""
     values, side = rows.values.astype(dtype), Side(lax.stop_gradient(rows), axis, dtype)
     if isinstance(rows, LogitRows):
         shifted = jnp.where(side.support, values - side.top, 0)
@@ -63,7 +75,7 @@ def _coarse(
         rounded = dw.DoubleWord(lax.stop_gradient(coarse), jnp.zeros_like(coarse))
         valid = rows.valid(side.top, side.top, axis)
         low = lost_to_rounding(side, rounded, indices, partner)
-        return LogitRows(poison(coarse, valid), low=low), bucket == -jnp.inf
+        return LogitRows(poison(coarse, valid), low=low), _log_share(rounded.hi)
     listed, others = split_listed(
         values if rows.option is None else values + rows.option, indices, axis, 0
     )
@@ -71,7 +83,9 @@ def _coarse(
     coarse = joined(listed, bucket)
     rounded = dw.log_ratio(lax.stop_gradient(coarse), side.top)
     low = lost_to_rounding(side, rounded, indices, partner)
-    return WeightRows(poison(coarse, side.valid), low=low), bucket == 0
+    return WeightRows(poison(coarse, side.valid), low=low), jnp.where(
+        bucket == 0, -jnp.inf, _log_share(rounded.hi)
+    )
 
 
 def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
@@ -86,6 +100,21 @@ def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
     return tail, jnp.where(tail > 0, log_tail, -jnp.inf), low
 
 
+def _at_least_hidden(
+    log_tail: Array, low: Array, log_bucket: Array, log_probs: Array, stored: np.dtype
+) -> tuple[Array, Array]:
+    """Q's tail, raised toward P's bucket as far as the rounding of `log_probs` leaves open.
+
+    A confident row's tail rounds to 0, which would make KL infinite and not a lower bound.
+    """
+    logs = lax.stop_gradient(jnp.where(log_probs == -jnp.inf, 0, log_probs))
+    spread = jnp.sum(jnp.exp(logs) * abs(logs), axis=-1, keepdims=True)
+    hidden = spread * float(jnp.finfo(stored).eps) + 2 * float(jnp.finfo(logs.dtype).eps)
+    least = jnp.minimum(log_bucket, jnp.log(hidden))
+    raised = least > log_tail
+    return jnp.where(raised, least, log_tail), jnp.where(raised, 0, low)
+
+
 def coarsen(
     sides: tuple[Rows | TopKRows, ...], keep: Array | None, axis: ClassAxis, dtype: np.dtype
 ) -> tuple[Rows, ...]:
@@ -96,21 +125,25 @@ def coarsen(
     log_probs = given.astype(dtype) if keep is None else jnp.where(keep, given.astype(dtype), -1)
     tail, log_tail, tail_low = _inferred_tail(log_probs)
     invalid = top_k.repeats() | top_k.out_of_range(axis.total_size if others else None)
-    invalid |= ~(tail >= -SUM_TOLERANCE)
+    invalid |= top_k.misses_one()
     if top_k.log_tail is not None:
         log_tail, tail_low = top_k.log_tail, jnp.zeros_like(tail_low)
 
     coarse = None
     if others:
         other = others[0] if keep is None else blank(others[0], keep, axis)
-        coarse, nothing_left = _coarse(other, indices, joined(log_probs, log_tail), axis, dtype)
+        coarse, log_bucket = _coarse(other, indices, joined(log_probs, log_tail), axis, dtype)
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
             limit = SUM_TOLERANCE if indices.shape[-1] == axis.total_size else rounding
-            log_tail = jnp.where(nothing_left & (tail <= limit), -jnp.inf, log_tail)
+            log_tail = jnp.where((log_bucket < MASKED) & (tail <= limit), -jnp.inf, log_tail)
+            if top_k is sides[1]:
+                log_tail, tail_low = _at_least_hidden(
+                    log_tail, tail_low, log_bucket, log_probs, given.dtype
+                )
     listed = LogitRows(
         poison(joined(log_probs, log_tail), ~invalid if keep is None else ~(invalid & keep)),
-        low=jnp.concatenate([jnp.zeros_like(log_probs), tail_low], axis=-1),
+        low=joined(jnp.zeros_like(log_probs), tail_low),
     )
     return tuple(listed if side is top_k or coarse is None else coarse for side in sides)

@@ -245,8 +245,7 @@ def _owner(view: View, name: str) -> tuple[View, str]:
 
 def read(view: View, name: str) -> Array:
     """The quantity with this name."""
-    quantity: Array = getattr(*_owner(view, name))
-    return quantity
+    return getattr(*_owner(view, name))
 
 
 def view_of(

@@ -70,8 +70,7 @@ def _h_gap(a: Array, b: Array, change: Array) -> Array:
 def _concentration(form: Beta | Dirichlet) -> Array:
     if isinstance(form, Beta):
         return jnp.stack(jnp.broadcast_arrays(form.a, form.b), axis=-1)
-    concentration: Array = form.concentration
-    return concentration
+    return form.concentration
 
 
 def _with_total(x: Array) -> Array:

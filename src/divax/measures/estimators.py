@@ -99,7 +99,7 @@ def estimate_entropy(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.estimate_entropy([5, 5, 0]):.4f}")
         0.7431
     """

@@ -101,7 +101,7 @@ def hellinger_distance(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.hellinger_distance([0.5, 0.5], [1.0, 0.0]):.4f}")
         0.5412
     """
@@ -126,7 +126,7 @@ def total_variation(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.total_variation([0.6, 0.3, 0.1], [0.3, 0.3, 0.4]):.4f}")
         0.3000
     """
@@ -151,7 +151,7 @@ def chi_squared_divergence(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.chi_squared_divergence([0.8, 0.2], [0.5, 0.5]):.4f}")
         0.3600
     """
@@ -190,7 +190,7 @@ def f_divergence(
     Raises:
         ValueError: If a row needs a limit that was not given. Under `jit`, that row is NaN.
 
-    Example:
+    Examples:
         >>> kl = dx.f_divergence(lambda r: r * jnp.log(r), [1.0, 0.0], [0.5, 0.5], at_zero=0.0)
         >>> print(f"{kl:.4f}")
         0.6931

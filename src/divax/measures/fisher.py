@@ -36,7 +36,7 @@ def fisher_vector_product(
     Returns:
         A pytree like `params`.
 
-    Example:
+    Examples:
         >>> product = dx.fisher_vector_product(dx.Logits, jnp.zeros(2), jnp.array([1.0, 0.0]))
         >>> print(product)
         [ 0.25 -0.25]
@@ -48,5 +48,4 @@ def fisher_vector_product(
     def kl(params: Params) -> Array:
         return kl_divergence(p, distribution_fn(params), axis=axis, mask=mask, reduction=reduction)
 
-    product: Params = jax.jvp(jax.grad(kl), (params,), (vector,))[1]
-    return product
+    return jax.jvp(jax.grad(kl), (params,), (vector,))[1]

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax.distributions.categorical import as_form
-from divax.distributions.form import Numbers
+from divax.distributions.form import Numbers, real_array
 from divax.distributions.problems import Problem
 from divax.distributions.tempering import tempered
+from divax.distributions.top_k import TopK
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import Gradient, RowMeasure
 from divax.kernels.series import log1p_excess_series, one_minus_exp, safe_sqrt
@@ -156,7 +157,7 @@ def js_divergence(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(dx.js_divergence([1.0, 0.0], [0.0, 1.0], base=2))
         1.0
     """
@@ -182,7 +183,7 @@ def js_distance(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.js_distance([0.25, 0.75], [0.5, 0.5]):.6f}")
         0.183908
     """
@@ -212,7 +213,7 @@ def distillation_loss(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> teacher, student = dx.Logits([2.0, 0.0]), dx.Logits([0.0, 0.0])
         >>> for reverse in (0.0, 0.5, 1.0):
         ...     print(f"{dx.distillation_loss(teacher, student, 2.0, reverse):.4f}")
@@ -222,13 +223,14 @@ def distillation_loss(
     """
     options = Options(axis, reduction, implementation, axis_name)
     forms = {
-        "teacher": tempered(
-            lax.stop_gradient(as_form(teacher, "teacher")), temperature, "teacher", axis
-        ),
-        "student": tempered(as_form(student, "student"), temperature, "student", axis),
+        "teacher": tempered(lax.stop_gradient(as_form(teacher, "teacher")), temperature, "teacher"),
+        "student": tempered(as_form(student, "student"), temperature, "student"),
     }
     settings = {"mask": mask, "base": base, "temperature": temperature}
     if isinstance(reverse, int | float) and reverse in (0, 1):
         forms = dict(reversed(forms.items())) if reverse else forms
         return evaluate(_DISTILL_BY_KL, forms, options, **settings)[0]
+    if isinstance(teacher, TopK):
+        # The same loss, with the teacher as Q: only there is a tail that rounding hid restored.
+        forms, reverse = dict(reversed(forms.items())), 1 - real_array(reverse, "reverse")
     return evaluate(_DISTILL_BY_JS, forms, options, reverse=reverse, **settings)[0]

@@ -13,13 +13,11 @@ from divax.distributions.form import Numbers
 from divax.distributions.problems import Problem
 from divax.kernels.class_axis import AxisName, ClassAxis
 from divax.kernels.row_measure import RowMeasure
+from divax.kernels.rows import MASKED
 from divax.kernels.series import exp_remainder, kl_terms, log1p_excess
 from divax.kernels.views import Pair, Side
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
-
-# At α = 0 and ∞ every class counts, however unlikely. Below this log-weight one was masked.
-_MASKED = -1e6
 
 
 def _from_sum(
@@ -50,7 +48,7 @@ def _renyi_divergence(pair: Pair, order: Array) -> Array:
     p, q, axis, ratio = pair.p, pair.q, pair.axis, pair.log_ratio
     alpha = jnp.where(order == jnp.inf, 2, order)
     beta = alpha - 1
-    masked = (p.log_weight < _MASKED) & (q.log_weight < _MASKED)
+    masked = (p.log_weight < MASKED) & (q.log_weight < MASKED)
     common = pair.common & ~masked
     # log(p^α q^(1 - α)) / scale, in whichever form does not cancel.
     scale = lax.stop_gradient(jnp.maximum(beta, 1))
@@ -84,7 +82,7 @@ def _renyi_divergence(pair: Pair, order: Array) -> Array:
 def _renyi_entropy(p: Side, order: Array) -> Array:
     alpha = jnp.where(order == jnp.inf, 2, order)
     beta = alpha - 1
-    present = p.support & (p.log_weight >= _MASKED)
+    present = p.support & (p.log_weight >= MASKED)
     log_p = jnp.where(present, p.log_prob, 0)
     small = abs(beta * log_p) < 1
     x = jnp.where(small, beta, 0) * log_p
@@ -126,7 +124,7 @@ def renyi_divergence(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.renyi_divergence([0.5, 0.5], [0.125, 0.875], jnp.inf, base=2):.4f}")
         2.0000
     """
@@ -153,7 +151,7 @@ def renyi_entropy(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.renyi_entropy([0.5, 0.25, 0.25], 2.0):.4f}")
         0.9808
     """

@@ -100,7 +100,7 @@ def sampled_kl(
     Returns:
         One estimate a sample, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.sampled_kl(-1.0, -1.0009765625):.4e}")
         4.7668e-07
     """

@@ -126,7 +126,7 @@ def entropy(
     Returns:
         Shape `(...)` for `p` of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(dx.entropy([0.5, 0.25, 0.25], base=2))
         1.5
     """
@@ -152,7 +152,7 @@ def cross_entropy(
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> logits = jnp.array([[2.0, 0.0, 0.0], [0.0, 0.0, 1.0]])
         >>> loss = dx.cross_entropy(dx.Labels([0, 2]), dx.Logits(logits), reduction="mean")
         >>> print(f"{loss:.4f}")
@@ -195,7 +195,7 @@ def kl_divergence(
         ValueError: If a kept row is not a distribution. Under `jit` or `vmap`, where values
             cannot be read, that row is NaN instead.
 
-    Example:
+    Examples:
         >>> print(f"{dx.kl_divergence([0.2, 0.8], [0.3, 0.7]):.6f}")
         0.025732
     """
@@ -221,7 +221,7 @@ def decompose(
     Returns:
         Three arrays of shape `(...)` for inputs of shape `(..., classes)`, or scalars if reduced.
 
-    Example:
+    Examples:
         >>> h, ce, kl = dx.decompose([0.6, 0.3, 0.1], [0.3, 0.3, 0.4])
         >>> print(f"{ce:.4f} = {h:.4f} + {kl:.4f}")
         1.1752 = 0.8979 + 0.2773

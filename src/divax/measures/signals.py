@@ -83,7 +83,7 @@ def generalized_kl_divergence(
     Returns:
         Shape `(...)` for inputs of shape `(..., bins)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.generalized_kl_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3863
     """
@@ -106,7 +106,7 @@ def itakura_saito_divergence(
     Returns:
         Shape `(...)` for inputs of shape `(..., bins)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.itakura_saito_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3069
     """

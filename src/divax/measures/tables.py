@@ -116,7 +116,7 @@ def mutual_information(
     Returns:
         Shape `(...)` for a `joint` of shape `(..., rows, columns)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.mutual_information(dx.Counts([[10, 0], [0, 10]]), base=2):.4f}")
         1.0000
     """
@@ -137,7 +137,7 @@ def conditional_entropy(
     Returns:
         Shape `(...)` for a `joint` of shape `(..., rows, columns)`, or a scalar if reduced.
 
-    Example:
+    Examples:
         >>> print(f"{dx.conditional_entropy([[0.25, 0.25], [0.5, 0.0]], base=2):.4f}")
         0.5000
     """

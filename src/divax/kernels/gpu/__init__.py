@@ -66,8 +66,7 @@ class GpuKernel:
         """The statistics of each chunk of each row."""
         from divax.kernels.gpu.launch import launch  # Pallas is slow to import.
 
-        chunks: Statistics = launch(logits, temperatures, tuple(sums))
-        return chunks
+        return launch(logits, temperatures, tuple(sums))
 
     def run(self, operands: Operands, names: list[str], classes: int) -> dict[str, Array]:
         """The named statistics."""
