@@ -53,9 +53,8 @@ def _sum_over_groups(term: Callable[[Array, Array], Array], a: Array, b: Array) 
 
     def of_rows(rows: Array) -> Array:
         zeros = jnp.zeros_like(rows[:, :1] + b[:, :1].T)
-        return lax.scan(add, dw.DoubleWord(zeros, zeros), (_in_groups(rows.T, _GROUP), b_groups))[
-            0
-        ].hi
+        groups = _in_groups(rows.T, _GROUP), b_groups
+        return lax.scan(add, dw.DoubleWord(zeros, zeros), groups)[0].hi
 
     blocks = lax.map(of_rows, _in_groups(a, max(1, _BLOCK_ENTRIES // len(b))))
     return blocks.reshape(-1, len(b))[: len(a)]

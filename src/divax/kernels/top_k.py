@@ -83,9 +83,8 @@ def _coarse(
     coarse = joined(listed, bucket)
     rounded = dw.log_ratio(lax.stop_gradient(coarse), side.top)
     low = lost_to_rounding(side, rounded, indices, partner)
-    return WeightRows(poison(coarse, side.valid), low=low), jnp.where(
-        bucket == 0, -jnp.inf, _log_share(rounded.hi)
-    )
+    log_bucket = jnp.where(bucket == 0, -jnp.inf, _log_share(rounded.hi))
+    return WeightRows(poison(coarse, side.valid), low=low), log_bucket
 
 
 def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
@@ -123,11 +122,12 @@ def coarsen(
     others = [side for side in sides if not isinstance(side, TopKRows)]
     indices, given = top_k.indices.array, top_k.log_probs.array
     log_probs = given.astype(dtype) if keep is None else jnp.where(keep, given.astype(dtype), -1)
-    tail, log_tail, tail_low = _inferred_tail(log_probs)
     invalid = top_k.repeats() | top_k.out_of_range(axis.total_size if others else None)
     invalid |= top_k.misses_one()
-    if top_k.log_tail is not None:
-        log_tail, tail_low = top_k.log_tail, jnp.zeros_like(tail_low)
+    if top_k.log_tail is None:
+        tail, log_tail, tail_low = _inferred_tail(log_probs)
+    else:
+        log_tail, tail_low = top_k.log_tail, jnp.zeros_like(log_probs[..., :1])
 
     coarse = None
     if others:

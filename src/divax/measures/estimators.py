@@ -112,7 +112,5 @@ def estimate_entropy(
         )
     x = lax.stop_gradient(form.x)
     fractional = jnp.any(x % 1 > 0, axis=axis) if jnp.issubdtype(x.dtype, jnp.floating) else 0
-    options, settings = Options(axis, reduction), {"mask": mask, "base": base}
-    return evaluate(_METHODS[method], {"counts": form}, options, fractional=fractional, **settings)[
-        0
-    ]
+    settings = {"mask": mask, "base": base, "fractional": fractional}
+    return evaluate(_METHODS[method], {"counts": form}, Options(axis, reduction), **settings)[0]
