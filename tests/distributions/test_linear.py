@@ -170,7 +170,7 @@ def test_sharded_rows_and_vocabulary(kind):
         return sum(terms)
 
     def ours(*arguments):
-        keywords = {"axis_name": "y"} if kind == "manual" else {}
+        keywords = {"axis_name": "y", "batch_axis_name": "x"} if kind == "manual" else {}
         return loss(*arguments, lambda h, w: dx.LinearLogits(h, w, block_rows=16), **keywords)
 
     arguments = (hidden[0], weights[0]), (hidden[1], weights[1]), indices

@@ -67,7 +67,7 @@ def test_inside_shard_map(split):
 
     def local(a, b, keep):
         values = dx.kl_divergence(dx.Logits(a), dx.Logits(b), axis_name=name)
-        return mean_kl(a, b, keep, axis_name=name), values
+        return mean_kl(a, b, keep, axis_name=name, batch_axis_name=spec[0]), values
 
     mapped = jax.shard_map(
         local, mesh=mesh, in_specs=(spec, spec, P(spec[0])), out_specs=(P(), P(spec[0]))

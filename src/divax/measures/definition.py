@@ -49,6 +49,7 @@ class Options:
     reduction: Reduction = "none"
     implementation: Implementation = None
     axis_name: AxisName = None
+    batch_axis_name: AxisName = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -11,6 +11,7 @@ from jax import Array, lax
 from divax.distributions.categorical import Counts
 from divax.distributions.form import Form, Numbers
 from divax.distributions.problems import Problem
+from divax.kernels.class_axis import AxisName
 from divax.kernels.double_word import horner
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.series import one_minus_exp
@@ -85,6 +86,7 @@ def estimate_entropy(
     mask: Numbers | None = None,
     reduction: Reduction = "none",
     base: Numbers | None = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The entropy of the source of N observations, from how often each class was seen.
 
@@ -113,4 +115,5 @@ def estimate_entropy(
     x = lax.stop_gradient(form.x)
     fractional = jnp.any(x % 1 > 0, axis=axis) if jnp.issubdtype(x.dtype, jnp.floating) else 0
     settings = {"mask": mask, "base": base, "fractional": fractional}
-    return evaluate(_METHODS[method], {"counts": form}, Options(axis, reduction), **settings)[0]
+    options = Options(axis, reduction, batch_axis_name=batch_axis_name)
+    return evaluate(_METHODS[method], {"counts": form}, options, **settings)[0]

@@ -15,7 +15,6 @@ from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
 from divax.distributions.problems import Problem, is_concrete, raise_first
 from divax.kernels.class_axis import long_sum
-from divax.kernels.sharding import varying_axes
 from divax.measures.definition import Distribution, Measure, Options
 from divax.measures.per_row import RowSettings, categorical_values, parametric_values
 
@@ -140,12 +139,13 @@ class _Call:
         if self.options.reduction == "none":
             return values
         total = long_sum(values)
+        shards = self.options.batch_axis_name
         if self.options.reduction == "sum":
-            return total
+            return total if shards is None else lax.psum(total, shards)
         count: Array = jnp.asarray(math.prod(self.layout.batch), jnp.int32)
         if self.keep is not None and self.keep.size:
             count = jnp.sum(self.keep, dtype=jnp.int32) * (count // self.keep.size)
-        # Inside shard_map, a mean of the shards' means would weight their rows unequally.
-        if shards := tuple(sorted(varying_axes(total))):
+        # A mean of the shards' means would weight their rows unequally.
+        if shards is not None:
             total, count = lax.psum((total, count + jnp.zeros_like(total, jnp.int32)), shards)
         return total / jnp.maximum(count, 1).astype(total.dtype)

@@ -93,6 +93,7 @@ def hellinger_distance(
     reduction: Reduction = "none",
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The Hellinger distance √(½ Σ (√p - √q)²), from 0 to 1.
 
@@ -105,7 +106,7 @@ def hellinger_distance(
         >>> print(f"{dx.hellinger_distance([0.5, 0.5], [1.0, 0.0]):.4f}")
         0.5412
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_HELLINGER, {"p": p, "q": q}, options, mask=mask)[0]
 
 
@@ -118,6 +119,7 @@ def total_variation(
     reduction: Reduction = "none",
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The total variation distance ½ Σ |p - q|, from 0 to 1.
 
@@ -130,7 +132,7 @@ def total_variation(
         >>> print(f"{dx.total_variation([0.6, 0.3, 0.1], [0.3, 0.3, 0.4]):.4f}")
         0.3000
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_TOTAL_VARIATION, {"p": p, "q": q}, options, mask=mask)[0]
 
 
@@ -143,6 +145,7 @@ def chi_squared_divergence(
     reduction: Reduction = "none",
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """Pearson's divergence Σ (p - q)² / q.
 
@@ -155,7 +158,7 @@ def chi_squared_divergence(
         >>> print(f"{dx.chi_squared_divergence([0.8, 0.2], [0.5, 0.5]):.4f}")
         0.3600
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_CHI_SQUARED, {"p": p, "q": q}, options, mask=mask)[0]
 
 
@@ -170,6 +173,7 @@ def f_divergence(
     mask: Numbers | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The f-divergence Σ q f(p/q). It is as accurate as `f` is.
 
@@ -183,6 +187,7 @@ def f_divergence(
         mask: As in `kl_divergence`.
         reduction: As in `kl_divergence`.
         axis_name: As in `kl_divergence`.
+        batch_axis_name: As in `kl_divergence`.
 
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
@@ -195,7 +200,7 @@ def f_divergence(
         >>> print(f"{kl:.4f}")
         0.6931
     """
-    options, forms = Options(axis, reduction, None, axis_name), {"p": p, "q": q}
+    options, forms = Options(axis, reduction, None, axis_name, batch_axis_name), {"p": p, "q": q}
     limits = {"at_infinity": slope_at_infinity, "at_zero": at_zero}
     given = {name: math.nan if limit is None else limit for name, limit in limits.items()}
     (result,) = evaluate(_measure_of(f), forms, options, mask=mask, **given)

@@ -148,6 +148,7 @@ def js_divergence(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The Jensen-Shannon divergence w KL(P‖M) + (1 - w) KL(Q‖M), where M = wP + (1 - w)Q.
 
@@ -161,7 +162,7 @@ def js_divergence(
         >>> print(dx.js_divergence([1.0, 0.0], [0.0, 1.0], base=2))
         1.0
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_JS, {"p": p, "q": q}, options, mask=mask, base=base, weight=weight)[0]
 
 
@@ -175,6 +176,7 @@ def js_distance(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The square root of `js_divergence` at weight ½, which is a metric.
 
@@ -187,7 +189,7 @@ def js_distance(
         >>> print(f"{dx.js_distance([0.25, 0.75], [0.5, 0.5]):.6f}")
         0.183908
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_JS_DISTANCE, {"p": p, "q": q}, options, mask=mask, base=base, weight=0.5)[0]
 
 
@@ -203,6 +205,7 @@ def distillation_loss(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """T² JS(teacher, student; w) / (w (1 - w)), with both sides at temperature T.
 
@@ -221,7 +224,7 @@ def distillation_loss(
         0.4566
         0.4805
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     forms = {
         "teacher": tempered(lax.stop_gradient(as_form(teacher, "teacher")), temperature, "teacher"),
         "student": tempered(as_form(student, "student"), temperature, "student"),

@@ -115,6 +115,7 @@ def renyi_divergence(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The Rényi divergence log(Σ p^α q^(1-α)) / (α - 1), for α from 0 to `inf`.
 
@@ -128,7 +129,7 @@ def renyi_divergence(
         >>> print(f"{dx.renyi_divergence([0.5, 0.5], [0.125, 0.875], jnp.inf, base=2):.4f}")
         2.0000
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_DIVERGENCE, {"p": p, "q": q}, options, mask=mask, base=base, alpha=alpha)[0]
 
 
@@ -142,6 +143,7 @@ def renyi_entropy(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The Rényi entropy log(Σ p^α) / (1 - α), for α from 0 to `inf`.
 
@@ -155,5 +157,5 @@ def renyi_entropy(
         >>> print(f"{dx.renyi_entropy([0.5, 0.25, 0.25], 2.0):.4f}")
         0.9808
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_ENTROPY, {"p": p}, options, mask=mask, base=base, alpha=alpha)[0]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from divax.distributions.form import Numbers, real_array
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
+from divax.kernels.class_axis import AxisName
 from divax.kernels.poison import poison
 from divax.kernels.series import exp_remainder, finite_exp, with_value
 from divax.measures.definition import Measure, Options, Reduction
@@ -78,6 +79,7 @@ def sampled_kl(
     mask: Numbers | None = None,
     reduction: Reduction = "none",
     base: Numbers | None = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """An estimate of KL(P‖Q) from each sample of P: per token, not per sequence.
 
@@ -96,6 +98,7 @@ def sampled_kl(
         mask: As in `kl_divergence`.
         reduction: As in `kl_divergence`.
         base: As in `kl_divergence`.
+        batch_axis_name: As in `kl_divergence`.
 
     Returns:
         One estimate a sample, or a scalar if reduced.
@@ -113,4 +116,5 @@ def sampled_kl(
         raise ValueError(f"Each array needs one entry a sample, but the shapes are {shapes}.")
     forms = {name: _Samples(x) for name, x in arrays.items()}
     settings = {"mask": mask, "base": base, "clip": jnp.inf if clip is None else clip}
-    return evaluate(_ESTIMATORS[estimator], forms, Options(reduction=reduction), **settings)[0]
+    options = Options(reduction=reduction, batch_axis_name=batch_axis_name)
+    return evaluate(_ESTIMATORS[estimator], forms, options, **settings)[0]

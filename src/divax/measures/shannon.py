@@ -118,6 +118,7 @@ def entropy(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The entropy H(P) = -Σ p log p.
 
@@ -130,7 +131,7 @@ def entropy(
         >>> print(dx.entropy([0.5, 0.25, 0.25], base=2))
         1.5
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_ENTROPY, {"p": p}, options, mask=mask, base=base)[0]
 
 
@@ -144,6 +145,7 @@ def cross_entropy(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The cross-entropy H(P, Q) = -Σ p log q. The labels or the truth come first.
 
@@ -158,7 +160,7 @@ def cross_entropy(
         >>> print(f"{loss:.4f}")
         0.3955
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_CROSS_ENTROPY, {"p": p, "q": q}, options, mask=mask, base=base)[0]
 
 
@@ -172,6 +174,7 @@ def kl_divergence(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The Kullback-Leibler divergence KL(P‖Q) = Σ p log(p/q).
 
@@ -186,6 +189,8 @@ def kl_divergence(
         implementation: `None` for the best on the platform. `"xla"`, `"cpu"` or `"gpu"`
             forces one, and raises if it cannot serve.
         axis_name: Inside `shard_map`, the mesh axis over which the classes are split.
+        batch_axis_name: Inside `shard_map` or `pmap`, the axes over which `"sum"` and `"mean"`
+            also reduce. Without it both are local, as `jnp.sum` and `jnp.mean` are.
 
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced. Never
@@ -199,7 +204,7 @@ def kl_divergence(
         >>> print(f"{dx.kl_divergence([0.2, 0.8], [0.3, 0.7]):.6f}")
         0.025732
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_KL, {"p": p, "q": q}, options, mask=mask, base=base)[0]
 
 
@@ -213,6 +218,7 @@ def decompose(
     base: Numbers | None = None,
     implementation: Implementation = None,
     axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Decomposition:
     """H(P), H(P, Q) and KL(P‖Q), from one read of the data.
 
@@ -226,5 +232,5 @@ def decompose(
         >>> print(f"{ce:.4f} = {h:.4f} + {kl:.4f}")
         1.1752 = 0.8979 + 0.2773
     """
-    options = Options(axis, reduction, implementation, axis_name)
+    options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return Decomposition(*evaluate(_DECOMPOSE, {"p": p, "q": q}, options, mask=mask, base=base))

@@ -12,6 +12,7 @@ from divax.distributions.form import Numbers, real_array
 from divax.distributions.layout import with_rank
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
+from divax.kernels.class_axis import AxisName
 from divax.kernels.double_word import is_nonzero
 from divax.kernels.series import exp_excess, kl_terms, log_quotient
 from divax.measures.definition import Measure, Options, Reduction
@@ -57,7 +58,7 @@ _ITAKURA_SAITO = Measure("itakura_saito_divergence", closed_forms={_Signal: _ita
 
 
 def _of_signals(
-    measure: Measure, x: Numbers, y: Numbers, axis: int, mask: Numbers | None, reduction: Reduction
+    measure: Measure, x: Numbers, y: Numbers, axis: int, mask: Numbers | None, options: Options
 ) -> Array:
     arrays = {"x": real_array(x, "x"), "y": real_array(y, "y")}
     rank = max(array.ndim for array in arrays.values())
@@ -65,7 +66,7 @@ def _of_signals(
         name: _Signal(jnp.moveaxis(with_rank(array, rank), axis, -1) if array.ndim > 1 else array)
         for name, array in arrays.items()
     }
-    return evaluate(measure, forms, Options(reduction=reduction), mask=mask)[0]
+    return evaluate(measure, forms, options, mask=mask)[0]
 
 
 def generalized_kl_divergence(
@@ -75,6 +76,7 @@ def generalized_kl_divergence(
     axis: int = -1,
     mask: Numbers | None = None,
     reduction: Reduction = "none",
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """Σ x log(x/y) - x + y, on non-negative arrays that are not normalised.
 
@@ -87,7 +89,8 @@ def generalized_kl_divergence(
         >>> print(f"{dx.generalized_kl_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3863
     """
-    return _of_signals(_GENERALIZED_KL, x, y, axis, mask, reduction)
+    options = Options(reduction=reduction, batch_axis_name=batch_axis_name)
+    return _of_signals(_GENERALIZED_KL, x, y, axis, mask, options)
 
 
 def itakura_saito_divergence(
@@ -97,6 +100,7 @@ def itakura_saito_divergence(
     axis: int = -1,
     mask: Numbers | None = None,
     reduction: Reduction = "none",
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """Σ x/y - log(x/y) - 1, on non-negative arrays. A common gain does not change it.
 
@@ -110,4 +114,5 @@ def itakura_saito_divergence(
         >>> print(f"{dx.itakura_saito_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3069
     """
-    return _of_signals(_ITAKURA_SAITO, x, y, axis, mask, reduction)
+    options = Options(reduction=reduction, batch_axis_name=batch_axis_name)
+    return _of_signals(_ITAKURA_SAITO, x, y, axis, mask, options)

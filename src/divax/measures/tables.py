@@ -10,7 +10,7 @@ from divax.distributions.categorical import Counts, Logits, Probabilities, as_fo
 from divax.distributions.form import Numbers
 from divax.distributions.layout import with_rank
 from divax.kernels import double_word as dw
-from divax.kernels.class_axis import long_sum
+from divax.kernels.class_axis import AxisName, long_sum
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.series import kl_terms, with_value
 from divax.kernels.views import Side
@@ -82,7 +82,7 @@ def _of_table(
     formula: Callable[..., Array],
     joint: Distribution,
     mask: Numbers | None,
-    reduction: Reduction,
+    options: Options,
     base: Numbers | None,
 ) -> Array:
     form = as_form(joint, "joint")
@@ -98,7 +98,6 @@ def _of_table(
 
     tables = {name: x for name in ("x", "where") if (x := getattr(form, name, None)) is not None}
     forms = {"joint": form.with_fields({name: flat(x) for name, x in tables.items()})}
-    options = Options(reduction=reduction)
     return evaluate(_measure_of(formula, shape), forms, options, mask=mask, base=base)[0]
 
 
@@ -108,6 +107,7 @@ def mutual_information(
     mask: Numbers | None = None,
     reduction: Reduction = "none",
     base: Numbers | None = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The mutual information Σ p(x, y) log(p(x, y) / (p(x) p(y))) of a table's rows and columns.
 
@@ -120,7 +120,8 @@ def mutual_information(
         >>> print(f"{dx.mutual_information(dx.Counts([[10, 0], [0, 10]]), base=2):.4f}")
         1.0000
     """
-    return _of_table(_mutual_information, joint, mask, reduction, base)
+    options = Options(reduction=reduction, batch_axis_name=batch_axis_name)
+    return _of_table(_mutual_information, joint, mask, options, base)
 
 
 def conditional_entropy(
@@ -129,6 +130,7 @@ def conditional_entropy(
     mask: Numbers | None = None,
     reduction: Reduction = "none",
     base: Numbers | None = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The entropy of a table's column given its row: -Σ p(x, y) log p(y | x).
 
@@ -141,4 +143,5 @@ def conditional_entropy(
         >>> print(f"{dx.conditional_entropy([[0.25, 0.25], [0.5, 0.0]], base=2):.4f}")
         0.5000
     """
-    return _of_table(_conditional_entropy, joint, mask, reduction, base)
+    options = Options(reduction=reduction, batch_axis_name=batch_axis_name)
+    return _of_table(_conditional_entropy, joint, mask, options, base)
