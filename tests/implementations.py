@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from divax.kernels import backends, cpu, gpu
+from divax.kernels import backends, gpu
 
 
 class InterpretedGpuKernel(gpu.GpuKernel):
@@ -36,8 +36,6 @@ class InterpretedGpuKernel(gpu.GpuKernel):
 def selected(name):
     """A context in which `implementation=name` works."""
     if name == "cpu":
-        if not cpu.instruction_sets():
-            pytest.skip("divax was installed without a C++ compiler")
         return jax.default_device(jax.devices("cpu")[0])
     if name == "gpu" and not gpu.is_supported():
         pytest.skip("the GPU kernel needs jax 0.11")

@@ -13,7 +13,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import divax as dx
-from divax.kernels import cpu
 from tests import oracle
 from tests.scenarios import hard_logits
 from tests.sharded import assert_only_row_statistics_cross, make_mesh
@@ -22,7 +21,7 @@ A, B = (x[:16] for x in hard_logits(202))
 KEEP = np.arange(16) % 5 != 0
 KEEP[8:14] = False  # The shards keep different numbers of rows.
 SPECS = {"rows": P(("x", "y")), "classes": P(None, "y"), "both": P("x", "y")}
-KERNEL = "divax_row_statistics"
+KERNEL = "divax_rows_"
 
 
 def mean_kl(a, b, keep, **keywords):
@@ -56,7 +55,7 @@ def test_under_a_mesh(kind, split):
     assert_right(values, mean, gradient)
     assert gradient.sharding.is_equivalent_to(b.sharding, 2)
     assert_only_row_statistics_cross(compiled, rows=16)
-    keeps_kernel = bool(cpu.instruction_sets()) and kind == AxisType.Explicit and split == "rows"
+    keeps_kernel = kind == AxisType.Explicit and split == "rows"
     assert (KERNEL in compiled.as_text()) == keeps_kernel
 
 
@@ -77,7 +76,7 @@ def test_inside_shard_map(split):
     (mean, values), gradient = compiled(A, B, KEEP)
     assert_right(values, mean, gradient)
     assert_only_row_statistics_cross(compiled, rows=16)
-    assert (KERNEL in compiled.as_text()) == (bool(cpu.instruction_sets()) and split == "rows")
+    assert (KERNEL in compiled.as_text()) == (split == "rows")
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

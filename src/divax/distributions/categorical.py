@@ -13,7 +13,6 @@ from jax import Array
 from divax.distributions.form import Form, Numbers, real_array
 from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax.distributions.problems import Problem
-from divax.kernels.class_axis import ClassAxis
 from divax.kernels.double_word import is_nonzero
 from divax.kernels.resolve import AnyRows
 from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, WeightRows
@@ -227,7 +226,7 @@ class Counts(_Dense):
                 f"{name}'s pseudocount must be finite and not negative.",
             )
         yield Problem(
-            ~_any(rows.support(ClassAxis(layout.classes))),
+            ~_any(is_nonzero(rows.parts(layout.dtype)[0])),
             f"{name} has a row whose counts are all 0. Add a pseudocount, or skip it with mask=.",
         )
 

@@ -32,7 +32,7 @@ def _first_top(side: Side) -> Array:
     if isinstance(side.rows, LogitRows):
         is_top = side.support & (side.rows.values.astype(side.dtype) == side.top)
     else:
-        is_top = side.relative.weight >= 1
+        is_top = side.weight >= 1
     return side.axis.max(
         jnp.where(is_top, -side.axis.index(is_top.ndim).astype(side.dtype), -jnp.inf)
     )

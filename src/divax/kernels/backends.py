@@ -1,7 +1,7 @@
 """Which kernel, if any, serves a call."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import numpy as np
 from jax import Array
@@ -35,9 +35,10 @@ class Kernel(Protocol):
         """A measure's gradient in each side's values, times `cotangent`; or `None` if it cannot."""
 
 
-KERNELS: dict[str, Kernel] = {"cpu": cpu.CpuKernel(), "gpu": gpu.GpuKernel()}
+KERNELS: dict[str, Kernel] = {"gpu": gpu.GpuKernel()}
+IMPLEMENTATIONS = ("xla", "cpu", *KERNELS)
 # The GPU kernel joins these once it has beaten XLA on a real card.
-_DEFAULTS = {"cpu": "cpu"}
+_DEFAULTS = {}
 
 
 def choose_kernel(
@@ -52,27 +53,36 @@ def choose_kernel(
     if name == "xla":
         return None
     kernel = KERNELS[name]
-    obstacle: str | None
+    reason = obstacle(kernel.platform, target, axis) or kernel.obstacle(operands, dtype)
+    if reason is not None and implementation is not None:
+        refuse(name, reason)
+    return kernel if reason is None else None
+
+
+def obstacle(platform: str, target: Target, axis: ClassAxis) -> str | None:
+    """Why no kernel for `platform` can serve a call, whatever its operands."""
     if axis.name is not None:
-        obstacle = "the classes are split across devices"
-    elif target.partitioned:
-        obstacle = "an Auto mesh would gather its inputs (Explicit axes and shard_map do not)"
-    elif target.platform != kernel.platform:
-        obstacle = f"the program is not being compiled for {kernel.platform}"
-    else:
-        obstacle = kernel.obstacle(operands, dtype)
-    if obstacle is not None and implementation is not None:
-        raise ValueError(
-            f"implementation={name!r} cannot serve this call: {obstacle}. "
-            "Leave implementation=None to use the best one that can."
-        )
-    return kernel if obstacle is None else None
+        return "the classes are split across devices"
+    if target.partitioned:
+        return "an Auto mesh would gather its inputs (Explicit axes and shard_map do not)"
+    if target.platform != platform:
+        return f"the program is not being compiled for {platform}, or is being exported"
+    return None
+
+
+def refuse(implementation: str, reason: str | None) -> NoReturn:
+    """Raises, for an implementation that was asked for by name."""
+    raise ValueError(
+        f"implementation={implementation!r} cannot serve this call: {reason}. "
+        "Leave implementation=None to use the best one that can."
+    )
 
 
 def describe_implementations() -> str:
     """Which implementations this installation has. Starts no backend."""
-    names = ["xla", *(f"cpu ({best})" for best in cpu.instruction_sets()[-1:])]
+    names, missing = ["xla"], cpu.unavailable_reason()
+    if missing is None:
+        names.append(f"cpu ({8 * cpu.processor().vector_bytes}-bit vectors)")
     if gpu.is_supported():
         names.append("gpu (on request)")
-    missing = "" if cpu.instruction_sets() else "; no cpu kernel, as it was not compiled"
-    return ", ".join(names) + missing
+    return ", ".join(names) + ("" if missing is None else f"; no cpu kernel, as {missing}")

@@ -83,7 +83,7 @@ class _Rounding:
 
         def exact_logs() -> dw.DoubleWord:
             side = Side(rows, axis, self.setting.dtype)
-            logs = side.relative.log
+            logs = side.log_weight_words
             return logs._replace(hi=jnp.where(side.support, logs.hi, -jnp.inf))
 
         def in_bucket() -> Array:

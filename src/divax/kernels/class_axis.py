@@ -1,5 +1,6 @@
 """Reductions over the class axis, which is last and may be split across devices."""
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -8,14 +9,20 @@ from jax import Array, lax
 AxisName = str | tuple[str, ...] | None
 
 
-def long_sum(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+def _longest_axis(x: Array) -> int:
+    """A symbolic length counts as long."""
+    sizes = [size if isinstance(size, int) else math.inf for size in x.shape]
+    return sizes.index(max(sizes))
+
+
+def long_sum(x: Array, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Array:
     """`jnp.sum`, with an error that does not grow with the length.
 
     XLA on CPU may turn a sum of products into a dot product that adds them one by one, which
     loses three digits over a large vocabulary. A select that changes nothing hides the product.
     """
     x = jnp.atleast_1d(x)
-    always = lax.broadcasted_iota(jnp.int32, x.shape, x.shape.index(max(x.shape))) != -1
+    always = lax.broadcasted_iota(jnp.int32, x.shape, _longest_axis(x)) != -1
     return jnp.sum(jnp.where(always, x, 0), axis=axis, keepdims=keepdims)
 
 

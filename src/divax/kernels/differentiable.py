@@ -4,21 +4,50 @@ A view's values come from double-word arithmetic and from kernels, which cannot 
 differentiated. Its tangents are simple functions of the view itself, so the rule recurses.
 """
 
+import functools
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from divax.kernels import primitive
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.operands import Operands
+from divax.kernels.operands import Operands, spread
 from divax.kernels.poison import poison
 from divax.kernels.primitive import Target
 from divax.kernels.rows import LabelRows, LogitRows, Rows, blank
 from divax.kernels.views import Pair, Side, View, read, sides_of, view_of
 
-_SIDE_QUANTITIES = ("prob", "log_weight", "log_sum", "unit", "dominant", "valid")
+# The rest of a view derives from these.
+_MOVING = ("weight", "log_weight", "log_sum", "top_prob", "unit")
+_OF_A_SIDE = (*_MOVING, "top", "support", "dominant", "valid")
+_OF_A_PAIR = ("rough_log_ratio", "difference", "drift", "common", "unsupported")
+_Operands = tuple[tuple[Rows, ...], dict[str, Array]]
+
+
+def fixed_quantities(view: View) -> dict[str, Array]:
+    """What `with_tangents` takes from a view."""
+    count = len(sides_of(view))
+    names = [f"{side}.{name}" for side in "pq"[:count] for name in _OF_A_SIDE]
+    return {name: read(view, name) for name in [*names, *_OF_A_PAIR * (count - 1)]}
+
+
+def with_tangents(view: View, rows: tuple[Rows, ...], guarded: bool = False) -> View:
+    """`view`, which is of `rows`, with its derivatives in them.
+
+    If `guarded`, an invalid row has harmless values and NaN derivatives.
+    """
+    known = fixed_quantities(view)
+    if guarded:
+        known = {name: jnp.where(view.valid, x, jnp.zeros_like(x)) for name, x in known.items()}
+    else:
+        # A tangent has the batch axes of every array, and so must its value.
+        leaves = [jnp.zeros_like(x[..., :1], bool) for x in jax.tree.leaves(rows)]
+        everywhere = functools.reduce(jnp.logical_or, leaves)
+        known = {name: spread(x, everywhere) for name, x in known.items()}
+    return _Tangents(view.axis, view.dtype, guarded).view((rows, known))
 
 
 def differentiable_view(operands: Operands, axis: ClassAxis, dtype: np.dtype) -> View:
@@ -26,8 +55,7 @@ def differentiable_view(operands: Operands, axis: ClassAxis, dtype: np.dtype) ->
     rows = operands.rows
     if operands.keep is not None:
         rows = tuple(blank(side, operands.keep, axis) for side in rows)
-    expand = _Expand(axis, dtype)
-    return expand.view(rows, primitive.apply(expand, rows))
+    return with_tangents(view_of(lax.stop_gradient(rows), axis, dtype, {}), rows, guarded=True)
 
 
 def temperature_lever(side: Side) -> Array:
@@ -42,82 +70,87 @@ def smoothing_direction(side: Side, rows: LabelRows) -> Array:
 
 
 @dataclass(frozen=True)
-class _Expand:
-    """The operation from rows to the quantities that the rest of a view derives from."""
+class _Tangents:
+    """Passes a view's known quantities through, and gives them their derivatives in the rows."""
 
     axis: ClassAxis
     dtype: np.dtype
+    guarded: bool
 
-    def names(self, rows: tuple[Rows, ...]) -> list[str]:
-        names = [f"{side}.{name}" for side in "pq"[: len(rows)] for name in _SIDE_QUANTITIES]
-        return [*names, "log_ratio"] if len(rows) == 2 else names
+    def view(self, operands: _Operands) -> View:
+        rows, known = operands
+        results = dict(zip(sorted(known), primitive.apply(self, operands), strict=True))
+        return view_of(rows, self.axis, self.dtype, results)
 
-    def view(self, rows: tuple[Rows, ...], results: list[Array]) -> View:
-        known = dict(zip(self.names(rows), results, strict=True))
-        if len(rows) == 2:
-            known["rough_log_ratio"] = known["log_ratio"]
-            known["drift"] = jnp.zeros_like(known["p.log_sum"])
-        return view_of(rows, self.axis, self.dtype, known)
+    def sketch(self, operands: _Operands) -> list[Array]:
+        return jax.tree.leaves(operands[1])
 
-    def sketch(self, rows: tuple[Rows, ...]) -> list[Array]:
-        return self.evaluate(rows, Target("other"))
-
-    def evaluate(self, rows: tuple[Rows, ...], target: Target) -> list[Array]:
-        view = view_of(rows, self.axis, self.dtype, {})
-        # Every side takes the shape of `valid`, since the other side can poison its tangents.
-        quantities = [read(view, name) for name in self.names(rows)]
-        return [jnp.where(view.valid, x, jnp.zeros_like(x)) for x in quantities]
+    def evaluate(self, operands: _Operands, target: Target) -> list[Array]:
+        return self.sketch(operands)
 
     def differentiate(
-        self, rows: tuple[Rows, ...], tangents: tuple[Rows, ...]
+        self, operands: _Operands, tangents: _Operands
     ) -> tuple[list[Array], list[Array | None]]:
-        results = primitive.apply(self, rows)
-        view = self.view(rows, results)
+        view = self.view(operands)
         moved: dict[str, Array] = {}
-        for name, side, tangent in zip("pq", sides_of(view), tangents, strict=False):
+        for name, side, tangent in zip("pq", sides_of(view), tangents[0], strict=False):
             if tangent.values is None and tangent.option is None:
                 continue
-            change = _side_tangents(side, tangent)
+            # Widened before it is broadcast, so that rows that share it add up in full precision.
+            tangent = jax.tree.map(lambda x: x.astype(self.dtype), tangent)
+            change = _side_tangents(side, poison(tangent, side.valid) if self.guarded else tangent)
             moved |= {f"{name}.{quantity}": value for quantity, value in change.items()}
             if isinstance(view, Pair):
                 log_prob = jnp.where(view.common, change["log_weight"] - change["log_sum"], 0)
-                moved["log_ratio"] = (
-                    log_prob if name == "p" else moved.get("log_ratio", 0) - log_prob
-                )
-        return results, [moved.get(name) for name in self.names(rows)]
+                prob = (change["weight"] - side.weight * change["log_sum"]) * side.top_prob
+                for quantity, x in (("rough_log_ratio", log_prob), ("difference", prob)):
+                    x = x if name == "p" else -x
+                    moved[quantity] = moved[quantity] + x if quantity in moved else x
+        names = sorted(operands[1])
+        return [read(view, name) for name in names], [moved.get(name) for name in names]
 
 
 def _side_tangents(side: Side, tangent: Rows) -> dict[str, Array]:
     """Tangents of one side's quantities.
 
-    The dominant class's weight is held still and the others move against it. Otherwise its
-    gradient would be a difference of nearly equal numbers.
+    With weights w and S = Σ w: dw = w d(log w), and d(log S) = Σ dw / S. A common factor on the
+    weights changes nothing, so the dominant class's weight is held still and the others move
+    against it. Otherwise its gradient would be a difference of nearly equal numbers.
     """
     rows, axis, dominant = side.rows, side.axis, side.dominant
-    tangent = poison(tangent, side.valid)
-    change = jnp.zeros_like(side.prob)
+    change = jnp.zeros_like(side.weight)
     if tangent.values is not None:
-        change += tangent.values.astype(side.dtype)
+        change += tangent.values
     extra = {}
     if isinstance(rows, LogitRows):
-        change = jnp.where(side.support, change, 0)
         log_weight = change - axis.sum(jnp.where(dominant, change, 0))
         log_weight = jnp.where(side.support & ~dominant, log_weight, 0)
         if tangent.option is not None:
             log_weight -= temperature_lever(side) * tangent.option
         if rows.option is not None:
-            log_weight /= rows.option
-        weight = side.prob * log_weight
+            log_weight *= 1 / rows.option
+        weight = side.weight * log_weight
     else:
         if tangent.option is not None:
             direction = smoothing_direction(side, rows) if isinstance(rows, LabelRows) else 1
             change += tangent.option * direction
         change *= side.unit
         extra["unit"] = -side.unit * axis.sum(change)
-        inverse = jnp.exp(jnp.minimum(-side.log_prob, -np.log(jnp.finfo(side.dtype).tiny)))
-        growth = axis.sum(jnp.where(dominant, change, 0) * inverse)
-        weight = jnp.where(dominant, 0, change - side.prob * growth)
-        log_weight = jnp.where(side.support, weight, 0) * inverse
-    log_sum = axis.sum(weight)
-    prob = weight - side.prob * log_sum
-    return {"prob": prob, "log_weight": log_weight, "log_sum": log_sum, **extra}
+        change *= 1 / jnp.where(side.valid, side.top_prob, 1)
+        growth = axis.sum(jnp.where(dominant, _over_weight(change, side), 0))
+        weight = jnp.where(dominant, 0, change - side.weight * growth)
+        log_weight = _over_weight(jnp.where(side.support, weight, 0), side)
+    log_sum = axis.sum(weight) * side.top_prob
+    changes = {"weight": weight, "log_weight": log_weight, "log_sum": log_sum}
+    return changes | {"top_prob": -side.top_prob * log_sum} | extra
+
+
+def _over_weight(x: Array, side: Side) -> Array:
+    """`x / weight`, as `1 / weight` at this point times a factor of 1 that carries its derivatives.
+
+    The derivative of `1 / weight` itself would overflow long before the result does.
+    """
+    logs = side.log_weight
+    held = lax.stop_gradient(logs)
+    inverse = jnp.exp(jnp.minimum(-held, -np.log(jnp.finfo(side.dtype).tiny)))
+    return (x * jnp.exp(held - logs)) * inverse

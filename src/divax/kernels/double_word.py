@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from divax.kernels.replaceable import replaceable
+
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 
 
@@ -30,6 +32,11 @@ class DoubleWord(NamedTuple):
 def bits_of(x: Array) -> Array:
     """The bits of `x`, as unsigned integers. XLA on CPU reads subnormal floats as 0."""
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def signed_bits(x: Array) -> Array:
+    """The bits of `x`, as signed integers."""
+    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
 def is_nonzero(x: Array) -> Array:
@@ -64,6 +71,7 @@ def horner(x: Array, coefficients: Sequence[float]) -> Array:
     return total
 
 
+@replaceable
 def two_sum(a: Array, b: Array) -> DoubleWord:
     """`a + b`, exactly."""
     total = a + b
@@ -72,12 +80,26 @@ def two_sum(a: Array, b: Array) -> DoubleWord:
     return DoubleWord(total, smaller - (total - larger))
 
 
+@replaceable
+def ordered_sum(larger: Array, smaller: Array) -> DoubleWord:
+    """`two_sum`, for a `larger` that is 0 or at least as large as `smaller`."""
+    return two_sum(larger, smaller)
+
+
+@replaceable
 def two_product(a: Array, b: Array) -> DoubleWord:
     """`a * b`, exactly: products of half-length numbers do not round."""
     (a1, a2), (b1, b2) = _halves(jnp.asarray(a)), _halves(jnp.asarray(b))
     first, second, third, last = a1 * b1, a1 * b2, a2 * b1, a2 * b2
     total = first + (second + third + last)
     return DoubleWord(total, (first - total) + second + third + last)
+
+
+@replaceable
+def residual(c: Array, a: Array, b: Array) -> Array:
+    """`c - a * b` to full relative precision, however nearly the two cancel."""
+    product = two_product(a, b)
+    return (c - product.hi) - product.lo
 
 
 def add(a: DoubleWord, b: DoubleWord) -> DoubleWord:
@@ -101,22 +123,30 @@ def divide(a: Array, b: DoubleWord) -> DoubleWord:
     """`a / b`."""
     # XLA may turn the division into a product; a bit operation stops that from fusing.
     quotient = _clear_low_bits(a / b.hi, 1)
-    back = two_product(quotient, b.hi)
-    return DoubleWord(quotient, ((a - back.hi) - back.lo - quotient * b.lo) / b.hi)
+    return DoubleWord(quotient, (residual(a, quotient, b.hi) - quotient * b.lo) / b.hi)
+
+
+def extended_bits(x: Array) -> Array:
+    """The signed bits of `x >= 0`, with the exponent continued below 0 for subnormals."""
+    info, bits = jnp.finfo(x.dtype), signed_bits(x)
+    # A subnormal's bits, read as an integer, count units of the smallest subnormal.
+    rescaled = signed_bits(bits.astype(x.dtype)) + ((info.minexp - info.nmant) << info.nmant)
+    return jnp.where(bits < 2**info.nmant, rescaled, bits)
 
 
 def split_exponent(x: Array) -> tuple[Array, Array]:
     """`(m, k)` with `x = m * 2**k` and `1 <= m < 2`, for positive `x`, subnormals too."""
-    info = jnp.finfo(x.dtype)
-    bits = bits_of(x)
-    subnormal = bits < 2**info.nmant
-    # A subnormal's bits, read as an integer, count units of the smallest subnormal.
-    bits = jnp.where(subnormal, bits_of(bits.astype(x.dtype)), bits)
+    info, bits = jnp.finfo(x.dtype), extended_bits(x)
     exponent = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
-    exponent = jnp.where(subnormal, exponent + (info.minexp - info.nmant), exponent)
-    one = bits.dtype.type((info.maxexp - 1) << info.nmant)
-    fraction = bits & bits.dtype.type(2**info.nmant - 1)
-    return lax.bitcast_convert_type(fraction | one, x.dtype), exponent
+    mantissa = (bits & (2**info.nmant - 1)) | ((info.maxexp - 1) << info.nmant)
+    return lax.bitcast_convert_type(mantissa, x.dtype), exponent
+
+
+def times_power_of_two(x: Array, exponent: Array) -> Array:
+    """`x * 2**exponent` for `x >= 0`, subnormals too. It is about 0 below the normal range."""
+    bits = extended_bits(x)
+    shift = -exponent.astype(bits.dtype) << jnp.finfo(x.dtype).nmant
+    return lax.bitcast_convert_type(jnp.maximum(bits, shift) - shift, x.dtype)
 
 
 def power_of_two(exponent: Array, dtype: np.dtype) -> Array:
@@ -136,16 +166,21 @@ def log_ratio(x: Array, y: Array) -> DoubleWord:
 
     # log(mx/my) = 2s (1 + s²/3 + s⁴/5 + ...) with s = (mx - my)/(mx + my), so s² < 0.03.
     # Only the first few terms are large enough for their rounding to matter.
-    exact_terms, terms = (3, 9) if dtype == jnp.float32 else (7, 19)
+    exact_terms, terms = (2, 8) if dtype == jnp.float32 else (5, 16)
     s = divide(mx - my, two_sum(mx, my))
     square = multiply(s, s)
-    tail = square.hi * horner(square.hi, [2 / (2 * n + 1) for n in range(exact_terms, terms)])
-    series = DoubleWord(tail, jnp.zeros_like(tail))
+    tail = horner(square.hi, [2 / (2 * n + 1) for n in range(exact_terms, terms)])
+    series = two_product(square.hi, tail)
+    series = series._replace(lo=series.lo + square.lo * tail)
     for n in reversed(range(exact_terms)):
-        series = add(series, _constant(Fraction(2, 2 * n + 1), dtype))
+        series = _add_smaller(_constant(Fraction(2, 2 * n + 1), dtype), series)
         series = multiply(series, square if n else s)
 
     ln2 = _constant(_LN2, dtype)
     whole = two_product(octaves, ln2.hi)
-    total = add(DoubleWord(whole.hi, whole.lo + octaves * ln2.lo), series)
-    return two_sum(total.hi, total.lo)
+    return ordered_sum(*_add_smaller(DoubleWord(whole.hi, whole.lo + octaves * ln2.lo), series))
+
+
+def _add_smaller(a: DoubleWord, b: DoubleWord) -> DoubleWord:
+    total = ordered_sum(a.hi, b.hi)
+    return DoubleWord(total.hi, total.lo + (a.lo + b.lo))

@@ -1,6 +1,6 @@
 """What every engine operation takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,18 @@ from jax import Array
 
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.rows import Rows
+
+
+def spread(x: Array, like: Array) -> Array:
+    """`x`, broadcast against `like`, and sharded and varying as it is. Keeps subnormals."""
+    return jnp.where(jnp.zeros_like(like, bool), jnp.zeros_like(like, x.dtype), x)
+
+
+def zeros_of(arrays: Any, axis: ClassAxis, dtype: np.dtype) -> Array:
+    """Zeros for every class of every row of a pytree, sharded and varying as its arrays are."""
+    leaves = jax.tree.leaves(arrays)
+    classes = jnp.zeros_like(axis.index(leaves[0].ndim), dtype)
+    return jnp.zeros_like(sum((jnp.zeros_like(leaf, dtype) for leaf in leaves), classes))
 
 
 class Operands(NamedTuple):
@@ -28,12 +40,6 @@ class Operands(NamedTuple):
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of a result, less its class axis."""
         return jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
-
-    def zeros(self, axis: ClassAxis, dtype: np.dtype) -> Array:
-        """Zeros for every class of every row, sharded and varying as the operands are."""
-        leaves = jax.tree.leaves(self)
-        classes = jnp.zeros_like(axis.index(leaves[0].ndim), dtype)
-        return jnp.zeros_like(sum((jnp.zeros_like(leaf, dtype) for leaf in leaves), classes))
 
     def finish(self, x: Array) -> Array:
         """`x` for every row, with 0 in the masked ones."""

@@ -25,7 +25,7 @@ class Target(NamedTuple):
     """What a program is being compiled for.
 
     Attributes:
-        platform: `"cpu"`, `"cuda"` or `"other"`.
+        platform: `"cpu"`, `"cuda"`, or `"other"` for TPUs and exported programs.
         partitioned: Whether XLA will split the program over devices by itself.
     """
 
@@ -77,6 +77,20 @@ def jvp(
     primals = [leaf for path, leaf in leaves if path in moving]
     results, result_tangents = jax.jvp(of_moving, primals, list(moving.values()))
     return results, result_tangents
+
+
+def contents(equation: Any) -> Any:
+    """If this equation of a jaxpr is an operation, its jaxpr in portable JAX; else `None`."""
+    if equation.primitive is not _primitive:
+        return None
+    types = tuple(x.aval for x in equation.invars)
+    return _portable_jaxpr(equation.params["operation"], equation.params["tree"], types)
+
+
+@functools.lru_cache(maxsize=256)
+def _portable_jaxpr(operation: Operation[Any], tree: Any, types: tuple[Any, ...]) -> Any:
+    evaluate = functools.partial(operation.evaluate, target=Target("other"))
+    return jax.make_jaxpr(lambda *leaves: evaluate(tree.unflatten(leaves)))(*types)
 
 
 @functools.partial(jax.jit, static_argnames=("operation", "tree"))
@@ -153,7 +167,10 @@ def _is_partitioned_by_xla(context: Any) -> bool:
 def _lower(
     platform: str, context: Any, *values: Any, operation: Operation[Any], tree: Any
 ) -> Sequence[Any]:
-    target = Target(platform, _is_partitioned_by_xla(context.module_context.axis_context))
+    module = context.module_context
+    # An exported program must run where divax's kernels do not exist.
+    portable = module.lowering_parameters.for_export
+    target = Target("other" if portable else platform, _is_partitioned_by_xla(module.axis_context))
     rule = mlir.lower_fun(lambda *leaves: operation.evaluate(tree.unflatten(leaves), target))
     return rule(context, *values)
 

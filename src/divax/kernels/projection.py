@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from divax.kernels.class_axis import ClassAxis
 from divax.kernels.roles import Features, Shared
-from divax.kernels.rows import LogitRows
+from divax.kernels.rows import LogitRows, is_masked_out
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +26,7 @@ class ProjectedRows:
     # The inputs' own dtype: a weight is widened on its way here if it is differentiated.
     bfloat16: bool = field(metadata={"static": True})
 
-    def project(self, keep: Array | None, dtype: np.dtype) -> LogitRows:
+    def project(self, keep: Array | None, axis: ClassAxis, dtype: np.dtype) -> LogitRows:
         """The logits. A masked row is zeroed first, or its NaN would reach the weight gradient."""
         hidden, weight = self.hidden.array, self.weight.array
         if keep is not None:
@@ -39,10 +40,9 @@ class ProjectedRows:
             bias = jnp.expand_dims(self.bias.array.astype(dtype), range(logits.ndim - 1))
             logits += bias
         if self.softcap is not None:
-            removed = False if bias is None else bias == -jnp.inf
+            # A class that the bias masks out keeps its logit, or the cap would bring it back.
+            removed = False if bias is None else is_masked_out(bias, axis.max(bias))
             cap = self.softcap if keep is None else jnp.where(keep, self.softcap, 1)
             cap = cap * jnp.where(cap > 0, 1, dtype.type(np.nan))
-            logits = jnp.where(
-                removed, -jnp.inf, cap * jnp.tanh(jnp.where(removed, 0, logits) / cap)
-            )
+            logits = jnp.where(removed, logits, cap * jnp.tanh(jnp.where(removed, 0, logits) / cap))
         return LogitRows(logits, self.option)

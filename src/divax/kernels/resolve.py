@@ -19,7 +19,7 @@ def resolve(
 
     def by_class(side: AnyRows) -> Rows | TopKRows:
         if isinstance(side, ProjectedRows):
-            return side.project(keep, dtype)
+            return side.project(keep, axis, dtype)
         return side.as_logits(keep, axis, dtype) if isinstance(side, TemperedRows) else side
 
     projected = tuple(map(by_class, sides))

@@ -3,13 +3,16 @@
 Every array has the same rank, with classes last. Per-row options have length 1 there, and
 batch axes broadcast. An option that is `None` costs nothing.
 
+Each encoding gives every class's weight relative to the largest of its row, `top`, and the
+logarithm of that weight twice: in one float, and in two for the log-ratio of P and Q.
+
 Where divax itself computed and rounded the values, `low` is what that took off each log-weight.
 It is a constant to derivatives.
 """
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,29 +21,31 @@ from jax import Array, lax
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
+from divax.kernels.logarithms import log_of_quotient
+from divax.kernels.series import exp_of_negative
 
 SUM_TOLERANCE = 0.02
-# A log-weight below this comes from a mask such as -1e9, and not from a model.
-MASKED = -1e6
+# Models' logits span a few hundred. The mildest of the usual masks is float16's least, -65504.
+_MASK_GAP = 5e4
 
 
-class Relative(NamedTuple):
-    """Each class, relative to the largest of its row. Absent classes have weight 0, log 0.
+def is_masked_out(logits: Array, top: Array) -> Array:
+    """Whether each class was masked out: by `-inf`, -1e9, or the least float of any dtype.
 
-    The logarithm of `weight` is `(log_hi - origin) + log_lo`. Leaving `origin` apart lets
-    plain logits stand for their own logarithms, with no rounding.
+    `top` is the row's largest logit. Both are taken before any temperature.
+    """
+    return logits - top < -_MASK_GAP
+
+
+class ExactLog(NamedTuple):
+    """Log-weights as `(hi - origin) + lo`. `hi` is `-inf` for an absent class.
+
+    Leaving `origin` apart lets plain logits stand for their own logarithms, with no rounding.
     """
 
-    weight: Array
-    log_hi: Array
-    log_lo: Array | None
+    hi: Array
+    lo: Array | None
     origin: Array
-
-    @property
-    def log(self) -> dw.DoubleWord:
-        """The logarithm of `weight`."""
-        hi, lo = dw.two_sum(self.log_hi, -self.origin)
-        return dw.DoubleWord(hi, _plus(lo, self.log_lo))
 
 
 @jax.tree_util.register_dataclass
@@ -54,35 +59,53 @@ class LogitRows:
     low: Array | None = None
     linear: ClassVar[bool] = False
 
-    def support(self, axis: ClassAxis) -> Array:
-        """The classes that have not been removed."""
-        present = self.values != -jnp.inf
-        return present if self.where is None else present & self.where
+    def logits(self, dtype: np.dtype) -> Array:
+        """The values, with `-inf` for the classes that `where` removes."""
+        values = self.values.astype(dtype)
+        return values if self.where is None else jnp.where(self.where, values, -jnp.inf)
 
     def top(self, axis: ClassAxis, dtype: np.dtype) -> Array:
         """The largest value of each row."""
-        values = self.values.astype(dtype)
-        return axis.max(values if self.where is None else jnp.where(self.where, values, -jnp.inf))
+        return axis.max(self.logits(dtype))
 
-    def relative(self, top: Array, axis: ClassAxis) -> Relative:
-        """Weights and log-weights, given `top`."""
-        info, support = jnp.finfo(top.dtype), self.support(axis)
-        values = jnp.where(support, self.values.astype(top.dtype), top)
+    def support(self, top: Array, axis: ClassAxis) -> Array:
+        """The classes that are not removed, nor further below `top` than a float can say."""
+        return self.logits(top.dtype) - top != -jnp.inf
+
+    def _shifted(self, top: Array) -> Array:
+        gap = self.logits(top.dtype) - top
+        return gap if self.option is None else gap * (1 / self.option)
+
+    def weight(self, top: Array, axis: ClassAxis) -> Array:
+        """The weights."""
+        return exp_of_negative(self._shifted(top))
+
+    def log_weight(self, top: Array, axis: ClassAxis) -> Array:
+        """Their logarithms on the support."""
+        logs = self._shifted(top)
+        # A class masked with finfo.min overflows at a low temperature, and must stay finite.
+        return logs if self.option is None else jnp.maximum(logs, jnp.finfo(top.dtype).min)
+
+    def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
+        """The same, to twice a float's precision."""
+        info = jnp.finfo(top.dtype)
+        reach = -2 * math.log(info.tiny) * (1 if self.option is None else self.option)
+        # A large offset is safe to subtract: that is exact for each class that counts.
+        offset = jnp.where(abs(top) >= reach, top, 0)
+        logits, origin = self.logits(top.dtype) - offset, top - offset
         if self.option is None:
-            # A large offset is safe to subtract: that is exact for each class that counts.
-            offset = jnp.where(abs(top) >= -2 * math.log(info.tiny), top, 0)
-            hi, lo, origin = jnp.maximum(values - offset, info.min), None, top - offset
-        else:
-            origin = jnp.zeros_like(top)
-            gap = dw.two_sum(values, -top)
-            inverse = dw.divide(jnp.ones_like(self.option), dw.DoubleWord(self.option, origin))
-            hi, lo = dw.multiply(gap, inverse)
-            # A class masked with finfo.min may overflow here, and must stay in the support.
-            overflow = gap.hi * inverse.hi < info.min / 2
-            rounded = jnp.maximum(gap.hi * inverse.hi, info.min)
-            hi, lo = jnp.where(overflow, rounded, hi), jnp.where(overflow, 0, lo)
-        lo = lo if self.low is None else _plus(self.low, lo)
-        return Relative(jnp.where(support, jnp.exp(hi - origin), 0), hi, lo, origin)
+            return ExactLog(logits, self.low, origin)
+        zero = jnp.zeros_like(self.option)
+        inverse = dw.divide(jnp.ones_like(self.option), dw.DoubleWord(self.option, zero))
+
+        def cooled(x: Array) -> dw.DoubleWord:
+            product = dw.two_product(x, inverse.hi)
+            return product._replace(lo=product.lo + x * inverse.lo)
+
+        least = info.min * jnp.minimum(self.option * (1 - 8 * float(info.eps)), 1)
+        logs, start = cooled(jnp.maximum(logits, least)), cooled(origin)
+        hi = jnp.where(logits == -jnp.inf, logits, logs.hi)
+        return ExactLog(hi, _plus(logs.lo - start.lo, self.low), start.hi)
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
@@ -103,13 +126,13 @@ class WeightRows:
     low: Array | None = None
     linear: ClassVar[bool] = True
 
-    def _parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
-        """The weights, and their rounding errors if there can be any."""
+    def parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
+        """The weights on their own scale, and their rounding errors if there can be any."""
         values, error = self.values, None
         if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize >= dtype.itemsize:
             low = values & (2 ** (values.dtype.itemsize * 3) - 1)
-            values, error = dw.two_sum((values - low).astype(dtype), low.astype(dtype))
-        values = _widen(values, dtype)
+            values, error = dw.ordered_sum((values - low).astype(dtype), low.astype(dtype))
+        values = widen(values, dtype)
         if self.option is not None:
             total = dw.two_sum(values, self.option)
             error = _plus(total.lo, error)
@@ -117,37 +140,50 @@ class WeightRows:
             values = jnp.where((values < 0) | (self.option == 0), values, total.hi)
         return values, error
 
-    def support(self, axis: ClassAxis) -> Array:
-        """The classes with some weight."""
-        present = dw.is_nonzero(self.values)
-        return present if self.option is None else present | (self.option != 0)
-
     def top(self, axis: ClassAxis, dtype: np.dtype) -> Array:
         """The largest weight of each row; or a negative one or NaN, whose bits are larger."""
-        bits = jnp.where(self.support(axis), dw.bits_of(self._parts(dtype)[0]), 0)
-        return lax.bitcast_convert_type(axis.max(bits), dtype)
+        bits = dw.bits_of(self.parts(dtype)[0])
+        negative_zero = dtype.type(-0.0).view(bits.dtype)
+        return lax.bitcast_convert_type(axis.max(jnp.where(bits == negative_zero, 0, bits)), dtype)
 
-    def relative(self, top: Array, axis: ClassAxis) -> Relative:
-        """Weights and log-weights, given `top`."""
-        support = self.support(axis)
-        values, error = self._parts(top.dtype)
-        values = jnp.where(support, values, top)
-        (mantissa, exponent), (top_mantissa, top_exponent) = map(dw.split_exponent, (values, top))
-        weight = mantissa / top_mantissa * dw.power_of_two(exponent - top_exponent, top.dtype)
-        is_top = dw.bits_of(values) == dw.bits_of(top)
-        weight = jnp.where(support, jnp.where(is_top, 1, weight), 0)
-        hi, lo = dw.log_ratio(values, top)
-        if error is not None:
-            top_error = axis.max(jnp.where(is_top & support, error, -jnp.inf))
-            lo = lo + (_relative_error(error, values) - _relative_error(top_error, top))
-            hi, lo = dw.two_sum(hi, jnp.where(support, lo, 0))
-        return Relative(weight, hi, _plus(lo, self.low), jnp.zeros_like(top))
+    def support(self, top: Array, axis: ClassAxis) -> Array:
+        """The classes with some weight. A float comparison could take a subnormal for 0."""
+        return dw.signed_bits(self.parts(top.dtype)[0]) > 0
+
+    def weight(self, top: Array, axis: ClassAxis) -> Array:
+        """The weights."""
+        values, (mantissa, exponent) = self.parts(top.dtype)[0], dw.split_exponent(top)
+        weight = dw.times_power_of_two(values, -exponent) * (1 / mantissa)
+        return jnp.where(dw.bits_of(values) == dw.bits_of(top), 1, weight)
+
+    def lost_log(self, dtype: np.dtype) -> Array | None:
+        """What rounding took off the logarithms of `parts`."""
+        values, error = self.parts(dtype)
+        return self.low if error is None else _plus(_relative_error(error, values), self.low)
+
+    def _lost_below_top(self, top: Array, axis: ClassAxis) -> Array | None:
+        values, error = self.parts(top.dtype)
+        if error is None:
+            return None
+        top_error = axis.max(jnp.where(dw.bits_of(values) == dw.bits_of(top), error, -jnp.inf))
+        return _relative_error(error, values) - _relative_error(top_error, top)
+
+    def log_weight(self, top: Array, axis: ClassAxis) -> Array:
+        """Their logarithms on the support."""
+        logs = log_of_quotient(self.parts(top.dtype)[0], top)
+        return _plus(logs, self._lost_below_top(top, axis))
+
+    def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
+        """The same, to twice a float's precision."""
+        hi, lo = dw.log_ratio(self.parts(top.dtype)[0], top)
+        lo = _plus(_plus(lo, self._lost_below_top(top, axis)), self.low)
+        return ExactLog(jnp.where(self.support(top, axis), hi, -jnp.inf), lo, jnp.zeros_like(top))
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
-        valid = dw.is_nonzero(top) & ~jnp.signbit(top) & jnp.isfinite(top)
+        valid = (dw.signed_bits(top) > 0) & jnp.isfinite(top)
         if self.normalised:
-            valid &= abs(top * jnp.exp(log_sum) - 1) <= SUM_TOLERANCE + 1e-6
+            valid &= abs(top / exp_of_negative(-log_sum) - 1) <= SUM_TOLERANCE + 1e-6
         return valid if self.option is None else valid & (self.option >= 0)
 
 
@@ -156,11 +192,11 @@ class WeightRows:
 class BinaryRows(WeightRows):
     """The weights `[1 - p, p]`, with the rounding of `1 - p` undone."""
 
-    def _parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
-        values = _widen(self.values, dtype)
-        chance = values[..., 1:]
-        error = dw.two_sum(jnp.ones_like(chance), -chance).lo
-        return values, jnp.concatenate([error, jnp.zeros_like(error)], axis=-1)
+    def parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
+        values = widen(self.values, dtype)
+        is_no = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1) == 0
+        chance = jnp.sum(jnp.where(is_no, 0, values), axis=-1, keepdims=True)
+        return values, jnp.where(is_no, dw.two_sum(jnp.ones_like(chance), -chance).lo, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -172,12 +208,6 @@ class LabelRows:
     option: Array | None = None
     where: Array | None = None
     linear: ClassVar[bool] = True
-
-    def beside(self, other: "Rows", axis: ClassAxis) -> Self:
-        """These labels, smoothed over the classes that `other` has not removed."""
-        if self.option is None or not isinstance(other, LogitRows):
-            return self
-        return replace(self, where=other.support(axis))
 
     def is_label(self, axis: ClassAxis) -> Array:
         """One-hot rows, which XLA fuses into whatever reads them."""
@@ -191,33 +221,45 @@ class LabelRows:
         reached = self.where | is_label
         return reached, axis.sum(reached.astype(dtype))
 
-    def support(self, axis: ClassAxis) -> Array:
-        """The label, and the classes that smoothing gives some mass."""
-        if self.option is None:
-            return self.is_label(axis)
-        return self.is_label(axis) | (self.spread(axis, self.option.dtype)[0] & (self.option > 0))
-
     def top(self, axis: ClassAxis, dtype: np.dtype) -> Array:
         """The label's weight, which is 1."""
         return jnp.ones_like(self.values, dtype)
 
-    def relative(self, top: Array, axis: ClassAxis) -> Relative:
-        """Weights and log-weights."""
+    def support(self, top: Array, axis: ClassAxis) -> Array:
+        """The label, and the classes that smoothing gives some mass."""
+        if self.option is None:
+            return self.is_label(axis)
+        return self.is_label(axis) | (self.spread(axis, top.dtype)[0] & (self.option > 0))
+
+    def _label_weight(self, share: Array, axis: ClassAxis) -> dw.DoubleWord:
+        """With smoothing s over K classes, the label has s + K(1 - s) where another has s."""
+        count, zero = self.spread(axis, share.dtype)[1], jnp.zeros_like(share)
+        kept = dw.multiply(dw.two_sum(jnp.ones_like(share), -share), dw.DoubleWord(count, zero))
+        return dw.add(kept, dw.DoubleWord(share, zero))
+
+    def weight(self, top: Array, axis: ClassAxis) -> Array:
+        """The weights."""
+        if self.option is None:
+            return self.is_label(axis).astype(top.dtype)
+        other = self.option / self._label_weight(self.option, axis).hi
+        return jnp.where(
+            self.is_label(axis), 1, jnp.where(self.spread(axis, top.dtype)[0], other, 0)
+        )
+
+    def log_weight(self, top: Array, axis: ClassAxis) -> Array:
+        """Their logarithms on the support."""
+        logs = self.exact_log(top, axis)
+        return _plus(logs.hi, logs.lo)
+
+    def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
+        """The same, to twice a float's precision."""
         is_label, zero = self.is_label(axis), jnp.zeros_like(top)
         if self.option is None:
-            return Relative(is_label.astype(top.dtype), zero, None, zero)
-        # With smoothing s over K classes, the weights are s + K(1 - s) and s.
-        share, count = self.option, self.spread(axis, top.dtype)[1]
-        kept = dw.multiply(dw.two_sum(top, -share), dw.DoubleWord(count, zero))
-        label = dw.add(kept, dw.DoubleWord(share, zero))
-        hi, lo = dw.log_ratio(jnp.where(share > 0, share, label.hi), label.hi)
-        other = self.support(axis) & ~is_label
-        return Relative(
-            jnp.where(other, share / label.hi, is_label.astype(top.dtype)),
-            jnp.where(other, hi, 0),
-            jnp.where(other, lo - label.lo / label.hi, 0),
-            zero,
-        )
+            return ExactLog(jnp.where(is_label, zero, -jnp.inf), None, zero)
+        label = self._label_weight(self.option, axis)
+        hi, lo = dw.log_ratio(jnp.where(self.option > 0, self.option, label.hi), label.hi)
+        hi = jnp.where(is_label, 0, jnp.where(self.support(top, axis), hi, -jnp.inf))
+        return ExactLog(hi, jnp.where(is_label, 0, lo - label.lo / label.hi), zero)
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
@@ -236,18 +278,21 @@ def _relative_error(error: Array, value: Array) -> Array:
     return jnp.where(error == 0, 0, error / value)
 
 
-def _widen(x: Array, dtype: np.dtype) -> Array:
+def widen(x: Array, dtype: np.dtype) -> Array:
     """`x.astype(dtype)`, without the flush of subnormals on the way to float64."""
     if dtype != jnp.float64 or x.dtype not in (jnp.float32, jnp.bfloat16):
         return x.astype(dtype)
+    x = x.astype(jnp.float32)
     info, bits = jnp.finfo(x.dtype), dw.bits_of(x)
     subnormal = bits.astype(dtype) * 2.0 ** (info.minexp - info.nmant)
-    return jnp.where(bits < 2**info.nmant, subnormal, x.astype(dtype))
+    return jnp.where((bits > 0) & (bits < 2**info.nmant), subnormal, x.astype(dtype))
 
 
 def blank(rows: Rows, keep: Array, axis: ClassAxis) -> Rows:
     """`rows` with each masked row replaced by a valid one."""
+    values = rows.values
+    if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
+        values = values.astype(jnp.float32)  # Rows that share it add their gradients in float32.
     filler = axis.index(keep.ndim) == 0 if isinstance(rows, WeightRows) else False
-    values = jnp.where(keep, rows.values, jnp.asarray(filler, rows.values.dtype))
     others = jax.tree.map(lambda x: jnp.where(keep, x, x.dtype.type(1)), rows)
-    return replace(others, values=values)
+    return replace(others, values=jnp.where(keep, values, jnp.asarray(filler, values.dtype)))

@@ -6,11 +6,15 @@ would bring NaN into the other.
 
 import itertools
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from divax.kernels.double_word import horner, power_of_two, split_exponent
+from divax.kernels.logarithms import log1p
+from divax.kernels.replaceable import replaceable
 
 # Beyond this log-ratio, the rounding errors of p and q grow less than fourfold in KL's term.
 _KL_SERIES_RADIUS = 1.5
@@ -28,6 +32,44 @@ def exp_remainder(x: Array, radius: float) -> Array:
     return horner(x, [1 / math.factorial(n + 2) for n in range(terms)])
 
 
+@replaceable
+def exp_of_negative(x: Array) -> Array:
+    """`exp(x)` for `x <= 0`, which needs no care for overflow."""
+    return jnp.exp(x)
+
+
+@replaceable
+def _decay(x: Array) -> tuple[Array, Array]:
+    return jnp.exp(-x), -jnp.expm1(-x)
+
+
+@jax.custom_jvp
+def decay(x: Array) -> tuple[Array, Array]:
+    """`exp(-x)` and `1 - exp(-x)` for `x >= 0`, each to full relative precision."""
+    return _decay(x)
+
+
+@decay.defjvp
+def _decay_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    results = decay(*primals)
+    change = results[0] * tangents[0]
+    return results, (-change, change)
+
+
+@jax.custom_jvp
+def quotient(x: Array, y: Array) -> Array:
+    """`x / y`. JAX's own derivative squares `y`, which underflows long before the result does."""
+    return x / y
+
+
+@quotient.defjvp
+def _quotient_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    result = quotient(*primals)
+    return result, (tangents[0] - result * tangents[1]) / primals[1]
+
+
 def kl_terms(p: Array, q: Array, log_ratio: Array, common: Array) -> tuple[Array, Array]:
     """`p log(p/q) - p + q`, which is never negative, and `p - q`.
 
@@ -36,11 +78,12 @@ def kl_terms(p: Array, q: Array, log_ratio: Array, common: Array) -> tuple[Array
     near = common & (abs(log_ratio) < _KL_SERIES_RADIUS)
     small = jnp.where(near, log_ratio, 0.0)
     if p.dtype == jnp.float32:
-        curve = small * small * horner(small, _KL_MINIMAX)
+        curve = horner(small, _KL_MINIMAX)
     else:
-        curve = small * small * exp_remainder(-small, _KL_SERIES_RADIUS)
-    term = jnp.where(near, p * curve, p * log_ratio - (p - q))
-    return term, jnp.where(near, p * (small - curve), p - q)
+        curve = exp_remainder(-small, _KL_SERIES_RADIUS)
+    moment = p * log_ratio
+    term = jnp.where(near, (p * small) * (small * curve), moment - (p - q))
+    return term, jnp.where(near, moment - term, p - q)
 
 
 def with_value(value: Array, expression: Array) -> Array:
@@ -87,7 +130,7 @@ def log1p_excess(x: Array) -> Array:
     """`log(1 + x) / x - 1` for `x > -1`."""
     near = (x > -0.5) & (x < 1)
     far = jnp.where(near, 1, x)
-    return jnp.where(near, log1p_excess_series(jnp.where(near, x, 0)), jnp.log1p(far) / far - 1)
+    return jnp.where(near, log1p_excess_series(jnp.where(near, x, 0)), log1p(far) / far - 1)
 
 
 def log_quotient(x: Array, y: Array) -> Array:
@@ -102,4 +145,4 @@ def log_quotient(x: Array, y: Array) -> Array:
     # Within an octave the mantissas are compared at one exponent, so their difference is exact.
     shift = jnp.clip(kx - ky, -1, 1)
     mx = mx * power_of_two(shift, x.dtype)
-    return jnp.log1p((mx - my) / my) + (kx - ky - shift).astype(x.dtype) * math.log(2)
+    return log1p((mx - my) / my) + (kx - ky - shift).astype(x.dtype) * math.log(2)

@@ -62,7 +62,8 @@ def stream(
     """The results of `function` for all rows, or their sums if `total`.
 
     `function` takes a block of `inputs`, and the mask of its real rows if there is padding. It
-    returns arrays with one number a row, which must be 0 where that mask is false.
+    returns arrays with one number a row, which must be 0 where that mask is false; or if
+    `total`, their sums.
     """
     tree: Any
     nodes, tree = jax.tree.flatten(inputs, is_leaf=lambda node: isinstance(node, Shared))
@@ -80,6 +81,8 @@ def stream(
             return node.array
         if not is_by_row:
             return node.reshape(1, node.shape[-1])
+        if node.shape[:-1] != batch and jnp.issubdtype(node.dtype, jnp.floating):
+            node = _widened(node)  # The rows that share it add up its gradient in float32.
         whole = jnp.broadcast_to(node, (*batch, node.shape[-1]))
         return blocks.arrange(whole.reshape(rows, node.shape[-1]))
 
@@ -88,7 +91,8 @@ def stream(
             Shared(x) if isinstance(n, Shared) else x for x, n in zip(arrays, nodes, strict=True)
         ]
         real = None if size * count == rows else (blocks.numbers(i) < rows)[:, None]
-        return [jnp.broadcast_to(x, (size, 1)) for x in function(tree.unflatten(marked), real)]
+        results = function(tree.unflatten(marked), real)
+        return results if total else [jnp.broadcast_to(x, (size, 1)) for x in results]
 
     # Inside shard_map, a gradient is then summed over the shards once, and not for each block.
     axes = varying_axes(inputs) - set(axis_names(axis.name))

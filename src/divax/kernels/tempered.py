@@ -29,7 +29,7 @@ class TemperedRows:
         rows, rounded, temperature = lax.stop_gradient(
             (side.rows, side.log_weight, self.temperature)
         )
-        exact = Side(rows, axis, dtype).relative.log
+        exact = Side(rows, axis, dtype).log_weight_words
         return LogitRows(
             poison(jnp.where(side.support, side.log_weight, -jnp.inf), side.valid),
             self.temperature,

@@ -12,7 +12,7 @@ from divax.kernels.buckets import joined, lost_to_rounding, remaining_mass, spli
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.poison import poison
 from divax.kernels.roles import Features
-from divax.kernels.rows import MASKED, SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank
+from divax.kernels.rows import SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank, is_masked_out
 from divax.kernels.series import with_value
 from divax.kernels.views import Side
 
@@ -137,7 +137,11 @@ def coarsen(
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
             limit = SUM_TOLERANCE if indices.shape[-1] == axis.total_size else rounding
-            log_tail = jnp.where((log_bucket < MASKED) & (tail <= limit), -jnp.inf, log_tail)
+            log_tail = jnp.where(
+                (is_masked_out(log_bucket, jnp.zeros_like(log_bucket))) & (tail <= limit),
+                -jnp.inf,
+                log_tail,
+            )
             if top_k is sides[1]:
                 log_tail, tail_low = _at_least_hidden(
                     log_tail, tail_low, log_bucket, log_probs, given.dtype

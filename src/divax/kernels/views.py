@@ -1,10 +1,11 @@
 """What a measure's formula sees: accurate probabilities, logarithms and log-ratios.
 
-This is also the XLA implementation. Each quantity is computed when first read, unless a
-kernel has supplied it, so a formula pays only for what it uses.
+Each quantity is computed when first read, unless it was supplied, so a formula pays only for
+what it uses. XLA runs this code, and the CPU kernel is generated from it.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +16,10 @@ from jax import Array, lax
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.rows import LabelRows, Relative, Rows
-from divax.kernels.series import exp_remainder, kl_terms
+from divax.kernels.logarithms import log1p, log_of_quotient
+from divax.kernels.rows import ExactLog, LabelRows, LogitRows, Rows, WeightRows, is_masked_out
+from divax.kernels.series import exp_of_negative, kl_terms
 
-_DIFFERENCE_SERIES_RADIUS = 1.0
 # The per-row quantities behind `Pair.log_ratio`, besides the normalisers.
 LOG_RATIO_NEEDS = ("drift", "identical")
 
@@ -35,26 +36,38 @@ class Side:
         return self.rows.top(self.axis, self.dtype)
 
     @cached_property
-    def relative(self) -> Relative:
-        """Each class relative to the largest."""
+    def weight(self) -> Array:
+        """Each class's probability over the largest of its row."""
         # XLA would store the weights from the pass that sums them, rather than compute them
         # again. Behind the barrier it cannot see that they are the same.
-        return self.rows.relative(lax.optimization_barrier(self.top), self.axis)
+        return self.rows.weight(lax.optimization_barrier(self.top), self.axis)
 
     @cached_property
     def support(self) -> Array:
         """Where the probability is truly positive, however far it underflows."""
-        return self.rows.support(self.axis)
+        return self.rows.support(self.top, self.axis)
+
+    @cached_property
+    def unmasked(self) -> Array:
+        """The support, less the classes that a mask such as -1e9 was meant to remove."""
+        if not isinstance(self.rows, LogitRows):
+            return self.support
+        return ~is_masked_out(self.rows.logits(self.dtype), self.top)
 
     @cached_property
     def log_sum(self) -> Array:
-        """The logarithm of the sum of the relative weights."""
-        # The top class's 1 stays out of the sum, or it would round a peaked row's tail away.
-        weight = self.rows.relative(self.top, self.axis).weight
-        rest, tops = self.axis.sum_both(
-            jnp.where(weight >= 1, 0, weight), jnp.where(weight >= 1, weight, 0)
-        )
-        return jnp.log1p(rest + (tops - 1))
+        """The logarithm of the sum of the weights."""
+        if isinstance(self.rows, LabelRows) and self.rows.option is None:
+            return jnp.zeros_like(self.top)
+        weight = self.rows.weight(self.top, self.axis)
+        total, below_top = self.axis.sum_both(weight, jnp.where(weight < 1, weight, 0))
+        # In a peaked row, the top class's 1 would round the rest of the sum away.
+        return log1p(jnp.where(total < 1.5, below_top, total - 1))
+
+    @cached_property
+    def top_prob(self) -> Array:
+        """The largest probability."""
+        return exp_of_negative(-self.log_sum)
 
     @cached_property
     def valid(self) -> Array:
@@ -64,12 +77,24 @@ class Side:
     @cached_property
     def prob(self) -> Array:
         """The probabilities."""
-        return self.relative.weight * jnp.exp(-self.log_sum)
+        return self.weight * self.top_prob
 
     @cached_property
     def log_weight(self) -> Array:
         """`log_prob + log_sum`, which is more accurate than `log_prob` for flat rows."""
-        return self.relative.log_hi - self.relative.origin
+        return jnp.where(self.support, self.rows.log_weight(self.top, self.axis), 0)
+
+    @cached_property
+    def exact_log(self) -> ExactLog:
+        """`log_weight` to twice a float's precision, and `-inf` off the support."""
+        return self.rows.exact_log(self.top, self.axis)
+
+    @cached_property
+    def log_weight_words(self) -> dw.DoubleWord:
+        """`log_weight` to twice a float's precision."""
+        hi, lo = dw.two_sum(self.exact_log.hi, -self.exact_log.origin)
+        hi, lo = (hi, lo) if self.exact_log.lo is None else dw.two_sum(hi, lo + self.exact_log.lo)
+        return dw.DoubleWord(jnp.where(self.support, hi, 0), jnp.where(self.support, lo, 0))
 
     @cached_property
     def log_prob(self) -> Array:
@@ -81,12 +106,12 @@ class Side:
         """The probability that one unit of a weight stands for."""
         if isinstance(self.rows, LabelRows):
             return jnp.ones_like(self.top)
-        return jnp.exp(-self.log_sum) / jnp.maximum(self.top, jnp.finfo(self.dtype).tiny)
+        return self.top_prob / jnp.maximum(self.top, jnp.finfo(self.dtype).tiny)
 
     @cached_property
     def dominant(self) -> Array:
         """The class, if there is one, that holds most (over 77%) of the mass."""
-        return (self.relative.weight >= 1) & (self.log_sum < 0.25)
+        return (self.weight >= 1) & (self.log_sum < 0.25)
 
     def centred(self, x: Array, mean: Array, tail: Array) -> Array:
         """`x` less its expectation `mean`. `tail` is `mean` without the dominant class's term.
@@ -97,8 +122,8 @@ class Side:
 
     @cached_property
     def mean_log_weight(self) -> Array:
-        """The expectation of `log_weight`."""
-        return self.axis.sum(self.prob * self.log_weight)
+        """The expectation of `log_weight`. Summing weights lets it share the normaliser's pass."""
+        return self.axis.sum(self.weight * self.log_weight) * self.top_prob
 
     @cached_property
     def entropy(self) -> Array:
@@ -118,9 +143,36 @@ class Pair:
         return self.p.valid & self.q.valid
 
     @cached_property
+    def _raw_log_ratio(self) -> Array:
+        """`rough_log_ratio`, with NaN off the common support."""
+        if isinstance(self.p.rows, WeightRows) and isinstance(self.q.rows, WeightRows):
+            return self._log_ratio_of_weights(self.p.rows, self.q.rows)
+        p, q = self.p.exact_log, self.q.exact_log
+        origin = dw.two_sum(p.origin, -q.origin)
+        shift = dw.two_sum(origin.hi, self.p.log_sum - self.q.log_sum)
+        gap = dw.two_sum(p.hi, -q.hi)  # Its low word is NaN where either is -inf.
+        low = gap.lo - (origin.lo + shift.lo)
+        low = low if p.lo is None else low + p.lo
+        low = low if q.lo is None else low - q.lo
+        return (gap.hi - shift.hi) + low
+
+    def _log_ratio_of_weights(self, p: WeightRows, q: WeightRows) -> Array:
+        """log(x / cy) with c = Σx / Σy. It needs no two-float logarithm, as x - cy is exact."""
+        (p_top, p_exponent), (q_top, q_exponent) = map(dw.split_exponent, (self.p.top, self.q.top))
+        mantissa, exponent = dw.split_exponent(
+            (p_top / q_top) * jnp.exp(self.p.log_sum - self.q.log_sum)
+        )
+        scale = mantissa, exponent + (p_exponent - q_exponent)
+        ratio = log_of_quotient(p.parts(self.dtype)[0], q.parts(self.dtype)[0], scale)
+        p_lost, q_lost = p.lost_log(self.dtype), q.lost_log(self.dtype)
+        if p_lost is not None or q_lost is not None:
+            ratio += (0 if p_lost is None else p_lost) - (0 if q_lost is None else q_lost)
+        return jnp.where(self.p.support & self.q.support, ratio, jnp.nan)
+
+    @cached_property
     def common(self) -> Array:
         """The classes in both supports."""
-        return self.p.support & self.q.support
+        return self._raw_log_ratio == self._raw_log_ratio
 
     @cached_property
     def unsupported(self) -> Array:
@@ -132,31 +184,27 @@ class Pair:
         """Whether the inputs are equal. XLA may round two copies of a sum differently."""
         p_tree: Any
         (p, p_tree), (q, q_tree) = map(jax.tree.flatten, (self.p.rows, self.q.rows))
-        differs = self.p.support != self.q.support
         if p_tree != q_tree or p[0].dtype != q[0].dtype:
             return jnp.zeros_like(self.p.top, bool)
+        differs = self.p.support != self.q.support
         for a, b in zip(p, q, strict=True):
             if a.dtype != bool:
-                differs |= (dw.bits_of(a) != dw.bits_of(b)) & self.common
+                differs |= (dw.bits_of(a) != dw.bits_of(b)) & self.p.support
         return ~self.axis.any(differs)
 
     @cached_property
     def rough_log_ratio(self) -> Array:
         """`log_ratio + drift`: exact but for an error that all classes of a row share."""
-        p, q = self.p.relative, self.q.relative
-        origin = dw.two_sum(p.origin, -q.origin)
-        shift = dw.two_sum(origin.hi, self.p.log_sum - self.q.log_sum)
-        gap = dw.two_sum(p.log_hi, -q.log_hi)
-        low = (gap.lo - origin.lo) - shift.lo
-        low = low if p.log_lo is None else low + p.log_lo
-        low = low if q.log_lo is None else low - q.log_lo
-        return jnp.where(self.common & ~self.identical, (gap.hi - shift.hi) + low, 0)
+        return jnp.where(self.common & ~self.identical, self._raw_log_ratio, 0)
+
+    @cached_property
+    def _kl_terms(self) -> tuple[Array, Array]:
+        return kl_terms(self.p.prob, self.q.prob, self.rough_log_ratio, self.common)
 
     @cached_property
     def _kl_sums(self) -> tuple[Array, Array]:
         """The sums of `kl_terms`."""
-        terms = kl_terms(self.p.prob, self.q.prob, self.rough_log_ratio, self.common)
-        return self.axis.sum_both(*terms)
+        return self.axis.sum_both(*self._kl_terms)
 
     @cached_property
     def drift(self) -> Array:
@@ -171,10 +219,13 @@ class Pair:
     @cached_property
     def difference(self) -> Array:
         """`p - q`, with no cancellation."""
-        near = self.common & (abs(self.log_ratio) < _DIFFERENCE_SERIES_RADIUS)
-        small = jnp.where(near, self.log_ratio, 0)
-        expm1 = small + small * small * exp_remainder(small, _DIFFERENCE_SERIES_RADIUS)
-        return jnp.where(near, self.q.prob * expm1, self.p.prob - self.q.prob)
+        return self._kl_terms[1] - self.drift * self.p.prob
+
+    @cached_property
+    def kl_term(self) -> Array:
+        """`p log(p/q) - p + q` on the common support, with no cancellation."""
+        term, difference = self._kl_terms
+        return term - self.drift * (difference - self.drift / 2 * self.p.prob)
 
     @cached_property
     def finite_kl(self) -> Array:
@@ -190,7 +241,10 @@ class Pair:
     @cached_property
     def mean_q_log_weight(self) -> Array:
         """The expectation under P of Q's `log_weight`."""
-        return self.axis.sum(self.p.prob * self.q.log_weight)
+        # Weights sum to at most the number of classes, and their terms could overflow.
+        room = 2.0 ** self.axis.total_size.bit_length()
+        total = self.axis.sum(self.p.weight * (self.q.log_weight * (1 / room)))
+        return total * (self.p.top_prob * room)
 
     @cached_property
     def cross_entropy(self) -> Array:
@@ -229,6 +283,27 @@ class _HardLabelPair(Pair):
         return jnp.where(self.p.support, missing, -self.q.prob)
 
 
+class _PickedLabelPair(_HardLabelPair):
+    """The same beside logits, where nothing is differentiated: only the label's is converted."""
+
+    @cached_property
+    def _picked(self) -> Side:
+        rows = self.q.rows
+        assert isinstance(rows, LogitRows)
+        logit = self.axis.sum(jnp.where(self.p.support, rows.logits(self.dtype), 0))
+        side = Side(LogitRows(logit, rows.option), self.axis, self.dtype)
+        side.top = self.q.top
+        return side
+
+    @cached_property
+    def unsupported(self) -> Array:
+        return ~self._picked.support
+
+    @cached_property
+    def mean_q_log_weight(self) -> Array:
+        return self._picked.log_weight
+
+
 View = Side | Pair
 
 
@@ -252,13 +327,17 @@ def view_of(
     rows: tuple[Rows, ...], axis: ClassAxis, dtype: np.dtype, known: Mapping[str, Array]
 ) -> View:
     """The view of one or two distributions, given the quantities that are already known."""
-    p = rows[0]
-    view: View = Side(p, axis, dtype)
-    if len(rows) == 2:
+    sides = [Side(each, axis, dtype) for each in rows]
+    view: View = sides[0]
+    if len(sides) == 2:
         kind = Pair
-        if isinstance(p, LabelRows):
-            p, kind = p.beside(rows[1], axis), _HardLabelPair if p.option is None else Pair
-        view = kind(Side(p, axis, dtype), Side(rows[1], axis, dtype))
+        if isinstance(rows[0], LabelRows) and rows[0].option is None:
+            picks = isinstance(rows[1], LogitRows) and "q.log_weight" not in known
+            kind = _PickedLabelPair if picks else _HardLabelPair
+        view = kind(*sides)
     for name, quantity in known.items():
         setattr(*_owner(view, name), quantity)
+    p, q = sides[0], sides[-1]
+    if isinstance(p.rows, LabelRows) and p.rows.option is not None and not q.rows.linear:
+        p.rows = replace(p.rows, where=q.unmasked)  # Smoothing skips what Q has masked out.
     return view

@@ -8,7 +8,7 @@ from jax import Array
 
 from divax.distributions.form import Form, Numbers
 from divax.distributions.problems import Problem
-from divax.kernels.backends import KERNELS
+from divax.kernels.backends import IMPLEMENTATIONS
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import RowMeasure
 
@@ -60,8 +60,8 @@ class Options:
                 f"reduction={self.reduction!r} is unknown. Use 'none' for one value a row, "
                 "'sum', or 'mean' over the rows (which PyTorch calls 'batchmean')."
             )
-        if self.implementation not in (None, "xla", *KERNELS):
+        if self.implementation not in (None, *IMPLEMENTATIONS):
             raise ValueError(
                 f"implementation={self.implementation!r} is unknown. "
-                f"Use None for the best, or one of {['xla', *KERNELS]}."
+                f"Use None for the best, or one of {list(IMPLEMENTATIONS)}."
             )

@@ -128,24 +128,35 @@ class _Call:
         problems = self._keyword_problems() if self.is_categorical else self._all_problems()
         invalid = [self._in_kept_rows(rows) for rows, _ in problems]
         valid = ~functools.reduce(jnp.logical_or, invalid) if invalid else None
-        settings = RowSettings(self.keep, valid, self.parameters, self.base)
+        settings = RowSettings(self.keep, valid, self.parameters, self.base, self._count())
         compute = categorical_values if self.is_categorical else parametric_values
         values = compute(
             self.measure, list(self.forms.values()), self.layout, self.options, settings
         )
         return [self._reduce(value[..., 0]) for value in values]
 
+    def _count(self) -> Array | None:
+        """What the sum of the rows is divided by, or `None` if they are not summed."""
+        if self.options.reduction == "none":
+            return None
+        count: Array = jnp.asarray(1, jnp.int32)
+        if self.options.reduction == "mean":
+            count = jnp.asarray(math.prod(self.layout.batch), jnp.int32)
+            if self.keep is not None:
+                count = jnp.sum(self.keep, dtype=jnp.int32) * (
+                    count // jnp.maximum(self.keep.size, 1)
+                )
+            # A mean of the shards' means would weight their rows unequally.
+            if self.options.batch_axis_name is not None:
+                count = lax.psum(count, self.options.batch_axis_name)
+        return (
+            jnp.maximum(count, 1)
+            .astype(self.layout.dtype)
+            .reshape((1,) * (len(self.layout.batch) + 1))
+        )
+
     def _reduce(self, values: Array) -> Array:
         if self.options.reduction == "none":
             return values
-        total = long_sum(values)
         shards = self.options.batch_axis_name
-        if self.options.reduction == "sum":
-            return total if shards is None else lax.psum(total, shards)
-        count: Array = jnp.asarray(math.prod(self.layout.batch), jnp.int32)
-        if self.keep is not None and self.keep.size:
-            count = jnp.sum(self.keep, dtype=jnp.int32) * (count // self.keep.size)
-        # A mean of the shards' means would weight their rows unequally.
-        if shards is not None:
-            total, count = lax.psum((total, count + jnp.zeros_like(total, jnp.int32)), shards)
-        return total / jnp.maximum(count, 1).astype(total.dtype)
+        return jnp.sum(values) if shards is None else lax.psum(jnp.sum(values), shards)

@@ -3,6 +3,7 @@
 Both come from JS / (w (1 - w)), which is KL(P‖Q) at w = 0 and KL(Q‖P) at w = 1.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,82 +16,83 @@ from divax.distributions.problems import Problem
 from divax.distributions.tempering import tempered
 from divax.distributions.top_k import TopK
 from divax.kernels.class_axis import AxisName
+from divax.kernels.gradients import renormalised
+from divax.kernels.logarithms import log, log1p
 from divax.kernels.row_measure import Gradient, RowMeasure
-from divax.kernels.series import log1p_excess_series, one_minus_exp, safe_sqrt
+from divax.kernels.series import log1p_excess_series, quotient, safe_sqrt
 from divax.kernels.views import Pair
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 from divax.measures.shannon import KL
-from divax.measures.terms import Ordered, at_most, ordered
+from divax.measures.terms import Ordered, at_least_zero, at_most, ordered
 
-_LARGEST_GAP = 80  # exp of this is finite, and beyond it the smaller side is as good as 0.
+_LARGEST_GAP = 80  # exp of minus this is a normal float.
 
 
 class _Parts(NamedTuple):
-    """A class's term is `larger * loss * (own - other)`, where `own >= 0 >= other`.
+    """A class's term is `larger * shortfall * (own - other)`, where `own >= 0 >= other`.
 
-    `loss` is 1 - smaller/larger. With m the mixture, `own` and `other` are log(1 + x)/x - 1 at
-    x = m/larger - 1 and at x = m/smaller - 1. `share` is `1 + other`, which would cancel.
+    With m the mixture, `own` and `other` are log(1 + x)/x - 1 at x = m/larger - 1 and at
+    x = m/smaller - 1. `pull` is `(1 + other) / ratio`, in a form that neither cancels nor overflows.
     """
 
     order: Ordered
-    loss: Array
     own: Array
     other: Array
-    share: Array
-    odds: Array
+    pull: Array
 
 
 def _parts(pair: Pair, weight: Array) -> _Parts:
-    order = ordered(pair, pair.rough_log_ratio)
-    gap, common = order.gap, pair.common
+    order = ordered(pair)
     own_weight = jnp.where(order.p_larger, weight, 1 - weight)
     other_weight = jnp.where(order.p_larger, 1 - weight, weight)
-    loss = jnp.where(common, one_minus_exp(gap), 1)
-    odds = loss * jnp.exp(jnp.where(common, jnp.minimum(gap, _LARGEST_GAP), _LARGEST_GAP))
+    # The two values of x are `-down` and `up / ratio`.
+    down, up = other_weight * order.shortfall, own_weight * order.shortfall
+    ratio = jnp.where(pair.common, jnp.maximum(order.ratio, math.exp(-_LARGEST_GAP)), 0)
 
-    mixture = own_weight + other_weight * jnp.where(common, jnp.exp(-gap), 0)
+    mixture = own_weight + other_weight * order.ratio
     vanishes = mixture < 1e-35
-    log_mixture = jnp.where(vanishes, -gap, jnp.log(jnp.where(vanishes, 1, mixture)))
+    log_mixture = jnp.where(vanishes, -order.gap, log(jnp.where(vanishes, 1, mixture)))
 
-    def excess(x: Array, near: Array, log1p: Array) -> tuple[Array, Array]:
-        series, far = (
-            log1p_excess_series(jnp.where(near, x, 0)),
-            log1p * (1 / jnp.where(near, 1, x)),
-        )
-        return jnp.where(near, series, far - 1), jnp.where(near, series + 1, far)
+    near = down < 0.5
+    own = log1p_excess_series(-jnp.where(near, down, 0))
+    own = jnp.where(near, own, -log_mixture / jnp.where(near, 1, down) - 1)
 
-    down, up = -other_weight * loss, own_weight * odds
-    own, _ = excess(down, down > -0.5, log_mixture)
-    other, share = excess(up, up < 1, jnp.minimum(gap, _LARGEST_GAP) + log_mixture)
-    return _Parts(order, loss, own, jnp.where(common, other, -1), jnp.where(common, share, 0), odds)
+    near = up < ratio
+    up_near, ratio_near = jnp.where(near, up, 0), jnp.where(near, ratio, 1)
+    other = log1p_excess_series(quotient(up_near, ratio_near))
+    far = pair.common & ~near
+    pull = jnp.where(far, quotient(order.gap + log_mixture, jnp.where(far, up, 1)), 0)
+    return _Parts(
+        order,
+        own,
+        jnp.where(near, other, pull * order.ratio - 1),
+        jnp.where(near, quotient(1 + other, ratio_near), pull),
+    )
 
 
 def _scaled_js(pair: Pair, weight: Array) -> Array:
-    order, loss, own, other, *_ = _parts(pair, weight)
-    difference = order.larger * loss
+    order, own, other, _ = _parts(pair, weight)
+    difference = order.larger * order.shortfall
     total, drift = pair.axis.sum_both(
         difference * (own - other), jnp.where(order.p_larger, difference, -difference)
     )
     # As in KL, the normalisers' error enters only at second order.
-    total -= drift * drift / 2
+    total -= lax.stop_gradient(drift * drift / 2)
     infinite = (weight == 0) & pair.unsupported
     infinite |= (weight == 1) & pair.axis.any(pair.q.support & ~pair.p.support)
-    return jnp.where(total < 0, 0, total) + jnp.where(infinite, jnp.inf, 0)
+    return at_least_zero(total) + jnp.where(infinite, jnp.inf, 0)
 
 
 def _gradient(index: int) -> Gradient:
     def formula(pair: Pair, weight: Array) -> Array:
-        side, parts = (pair.p, pair.q)[index], _parts(pair, weight)
-        is_larger = parts.order.p_larger != bool(index)
-        factor = jnp.where(is_larger, 1 + parts.own, -parts.share)
-        # The probability times the slope, which survives the probability's underflow.
-        moment = parts.order.larger * parts.loss * factor
-        mean, tail = side.axis.sum_both(moment, jnp.where(side.dominant, 0, moment))
-        centred = side.centred(jnp.where(is_larger, parts.loss, parts.odds) * factor, mean, tail)
-        if side.rows.linear:
-            return jnp.where(side.support, centred, 0)
-        return jnp.where(side.dominant, side.prob * centred, moment - side.prob * mean)
+        side, (order, own, other, pull) = (pair.p, pair.q)[index], _parts(pair, weight)
+        is_larger = order.p_larger != bool(index)
+        share = jnp.where(other > -0.5, 1 + other, pull * order.ratio)
+        moment = order.larger * order.shortfall * jnp.where(is_larger, 1 + own, -share)
+        slope = order.shortfall * jnp.where(is_larger, 1 + own, -pull)
+        # At a probability of 0 the slope is infinite, and is taken as 0.
+        return jnp.where(side.support, renormalised(side, moment, slope), 0)
 
     return Gradient(formula, ("identical",))
 
@@ -101,7 +103,7 @@ _SCALED_JS = RowMeasure(_scaled_js, "scaled_js", (_gradient(0), _gradient(1)))
 def _js(scaled: Array, weight: Array) -> Array:
     inside = (weight > 0) & (weight < 1)
     w = jnp.where(inside, weight, 0.5)
-    bound = -w * jnp.log(w) - (1 - w) * jnp.log1p(-w)
+    bound = -w * log(w) - (1 - w) * log1p(-w)
     return at_most(weight * (1 - weight) * jnp.where(scaled == jnp.inf, 0, scaled), bound)
 
 

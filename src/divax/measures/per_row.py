@@ -10,8 +10,9 @@ from jax import Array
 from divax.distributions.categorical import Categorical
 from divax.distributions.layout import Layout
 from divax.distributions.parametric import Parametric
-from divax.kernels.class_axis import ClassAxis
+from divax.kernels.class_axis import ClassAxis, long_sum
 from divax.kernels.engine import Evaluation
+from divax.kernels.logarithms import log
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
 from divax.kernels.projection import ProjectedRows
@@ -19,16 +20,21 @@ from divax.kernels.resolve import AnyRows, resolve
 from divax.kernels.setting import Setting
 from divax.kernels.sharding import on_shards
 from divax.kernels.streaming import stream
+from divax.kernels.totals import Total
 from divax.measures.definition import Measure, Options
 
 
 class RowSettings(NamedTuple):
-    """A call's per-row arrays, each with a last axis of length 1, or `None` if unset."""
+    """A call's per-row arrays, each with a last axis of length 1, or `None` if unset.
+
+    `count` is what every value is divided by, if they are to be summed.
+    """
 
     keep: Array | None
     valid: Array | None
     parameters: dict[str, Array]
     base: Array | None
+    count: Array | None = None
 
     def in_kept_rows(self, keep: Array | None = None) -> "RowSettings":
         """With `keep` as a further mask, and harmless parameters in every masked row."""
@@ -48,9 +54,18 @@ class RowSettings(NamedTuple):
         """A result in its final unit, with NaN in invalid rows and 0 in masked ones."""
         value = measure.finish(value, **self.parameters)
         if self.base is not None:
-            value /= jnp.log(self.base) ** measure.log_power
+            value /= log(self.base) ** measure.log_power
         value = value if self.valid is None else poison(value, self.valid)
         return value if self.keep is None else jnp.where(self.keep, value, 0)
+
+
+class _Finish(NamedTuple):
+    """`RowSettings.finish` for one measure, in a form that can be hashed."""
+
+    measure: Measure
+
+    def __call__(self, value: Array, settings: RowSettings) -> Array:
+        return settings.finish(self.measure, value)
 
 
 _Inputs = tuple[tuple[AnyRows, ...], RowSettings]
@@ -63,14 +78,17 @@ def categorical_values(
     options: Options,
     settings: RowSettings,
 ) -> list[Array]:
-    """One value a row. If the call reduces, they may come already summed in groups."""
+    """One value a row. If the call reduces, they come summed in groups, and divided by the count."""
 
     def on_block(inputs: _Inputs, real: Array | None, axis: ClassAxis) -> list[Array]:
         sides, settings = inputs[0], inputs[1].in_kept_rows(real)
         rows, axis = resolve(sides, settings.keep, axis, layout.dtype)
-        evaluation = Evaluation(measure.rows, Setting(axis, layout.dtype, options.implementation))
-        values = evaluation(Operands(rows, settings.keep, settings.for_formula(measure)))
-        return [settings.finish(measure, value) for value in values]
+        evaluation = Evaluation(Setting(axis, layout.dtype, options.implementation), measure.rows)
+        operands = Operands(rows, settings.keep, settings.for_formula(measure))
+        if settings.count is None:
+            return [settings.finish(measure, value) for value in evaluation(operands)]
+        total = Total(evaluation, _Finish(measure), rank=settings.count.ndim)
+        return total((operands, settings._replace(count=None), settings.count))
 
     def on_shard(inputs: _Inputs, axis: ClassAxis) -> list[Array]:
         sizes = [side.block_rows for side in inputs[0] if isinstance(side, ProjectedRows)]
@@ -96,4 +114,7 @@ def parametric_values(
     arranged = [form.arranged(layout, settings.keep) for form in forms]
     parameters = [x[..., 0] for x in settings.for_formula(measure)]
     values = measure.closed_forms[type(forms[0])](*arranged, *parameters)
-    return [settings.finish(measure, jnp.broadcast_to(x, layout.batch)[..., None]) for x in values]
+    rows = [settings.finish(measure, jnp.broadcast_to(x, layout.batch)[..., None]) for x in values]
+    if settings.count is None:
+        return rows
+    return [long_sum(x, keepdims=True) / settings.count for x in rows]

@@ -1,10 +1,11 @@
 """Rényi's divergence and entropy.
 
-Both are log(Σ ...)/(α - 1). While the sum is near 1, it is taken as 1 + (α - 1) J, where J has
-terms of one sign and is KL or -H at α = 1. Otherwise a log-sum-exp is accurate.
+Both are log(Z)/β, where β = α - 1 and Z = Σ p exp(β x); x is log(p/q), or log p. While Z is near
+1, it is taken as 1 + β J, where J has terms of one sign and is KL or -H at α = 1.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,96 +13,188 @@ from jax import Array, lax
 from divax.distributions.form import Numbers
 from divax.distributions.problems import Problem
 from divax.kernels.class_axis import AxisName, ClassAxis
-from divax.kernels.row_measure import RowMeasure
-from divax.kernels.rows import MASKED
-from divax.kernels.series import exp_remainder, kl_terms, log1p_excess
-from divax.kernels.views import Pair, Side
+from divax.kernels.gradients import renormalised
+from divax.kernels.logarithms import log
+from divax.kernels.row_measure import Gradient, RowMeasure
+from divax.kernels.series import decay, exp_remainder, finite_exp, kl_terms, log1p_excess
+from divax.kernels.views import LOG_RATIO_NEEDS, Pair, Side
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
+from divax.measures.terms import at_least_zero
 
 
-def _from_sum(
-    total: Array, beta: Array, exponents: Array, scale: Array, present: Array, axis: ClassAxis
-) -> tuple[Array, Array]:
-    """Whether no class is present; and log(1 + β total) / β = log(Σ exp(scale exponents)) / β."""
-    change = beta * total
-    near = (change > -0.8) & (change < 4)
-    top = axis.max(jnp.where(present, exponents, -jnp.inf))
+class _Terms(NamedTuple):
+    """What Z is made of. For the entropy, q is 1.
+
+    Attributes:
+        present: The classes that add to it.
+        excess: Their terms of J.
+        tilted: Their terms of Z, capped at e^30.
+    """
+
+    log_p: Array
+    log_q: Array
+    x: Array
+    present: Array
+    excess: Array
+    tilted: Array
+
+
+class _Sum(NamedTuple):
+    """log(Z)/β, and what its gradient needs.
+
+    Attributes:
+        empty: Whether no class is present, so that `value` should be infinite.
+        share: Each class's share of Z.
+        rare: Whether Z is beyond the reach of `tilted`, or α is infinite.
+    """
+
+    value: Array
+    empty: Array
+    share: Array
+    rare: Array
+
+
+def _sum(terms: _Terms, order: Array, axis: ClassAxis) -> _Sum:
+    (log_p, log_q, x, present, excess, tilted), infinite = terms, order == jnp.inf
+    tilted, beta = jnp.where(present, tilted, 0), jnp.where(infinite, 1, order - 1)
+    total, z = axis.sum_both(excess, tilted)
+    near = (beta * total > -0.8) & (beta * total < 4)
+    total = jnp.where(near, total, 0)
+    rare = infinite | ~(near | ((z > 1e-12) & (z < 1e12)))
+    z, divisor = jnp.where(rare, 1, z), jnp.where(near, 1, beta)
+    value = jnp.where(near, total * (1 + log1p_excess(beta * total)), log(z) / divisor)
+
+    # The rest needs a log-sum-exp. Dividing its exponents by `scale` keeps them finite.
+    scale = lax.stop_gradient(jnp.maximum(beta, 1))
+    mixed = jnp.minimum(order, 1) * log_p - jnp.minimum(beta, 0) * log_q  # It cannot cancel.
+    exponents = jnp.where(
+        order < 1, mixed, jnp.where(infinite, x, log_p / scale + beta / scale * x)
+    )
+    top = axis.max(jnp.where(rare, jnp.where(present, exponents, -jnp.inf), 0))
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)
-    shifted = jnp.maximum(jnp.where(present, exponents - top, 0), -1e30)
-    weights = axis.sum(jnp.where(present, jnp.exp(scale * shifted), 0))
-    log_sum = top + jnp.log(jnp.where(empty, 1, weights)) / scale
-    far = log_sum * (scale / jnp.where(near, 1, beta))
-    close = jnp.where(near, total, 0) * (1 + log1p_excess(jnp.where(near, change, 0)))
-    return empty, jnp.where(near, close, far)
+    below = jnp.where(present, jnp.maximum(exponents - top, -1e30), -1e30)
+    # At α = inf, the value is the largest x, and ties share its gradient.
+    weights = jnp.where(infinite, (below == 0).astype(x.dtype), jnp.exp(scale * below))
+    weights = jnp.where(rare, weights, 0)
+    weight, largest = axis.sum_both(weights, jnp.where(infinite, weights * x, 0))
+    weight = jnp.where(weight == 0, 1, weight)
+    by_logs = jnp.where(infinite, largest / weight, (top + log(weight) / scale) * (scale / divisor))
+    share = jnp.where(rare, weights * (1 / weight), tilted * (1 / z))
+    return _Sum(jnp.where(rare, by_logs, value), empty, share, rare)
 
 
-def _maximum(x: Array, present: Array, axis: ClassAxis) -> Array:
-    """The largest present entry, with its gradient shared among ties."""
-    top = axis.max(jnp.where(present, x, -jnp.inf))
-    ties = present & (x == top)
-    return axis.sum(jnp.where(ties, x, 0)) / jnp.maximum(axis.sum(ties.astype(x.dtype)), 1)
+def _present(side: Side) -> Array:
+    """The classes that count at any order. A huge temperature can give a masked one real mass."""
+    return side.unmasked | (side.weight > 1e-20)
+
+
+def _finite(order: Array) -> Array:
+    return jnp.where(order == jnp.inf, 2, order)
+
+
+def _inverse(x: Array) -> Array:
+    """`1 / x`, for a branch that is not taken where `x` is 0."""
+    return 1 / jnp.where(abs(x) < 1e-30, 1, x)
+
+
+def _divergence_terms(pair: Pair, order: Array) -> _Terms:
+    p, q, ratio, alpha = pair.p, pair.q, pair.log_ratio, _finite(order)
+    # Below α = ½, J's terms are those of order 1 - α with P and Q exchanged, times α/(1 - α).
+    swap, odds = alpha < 0.5, alpha / jnp.where(alpha < 1, 1 - alpha, 1)
+    first, log_first = jnp.where(swap, q.prob, p.prob), jnp.where(swap, q.log_prob, p.log_prob)
+    power, sign = jnp.where(swap, -alpha, alpha - 1), jnp.where(swap, -1, jnp.ones_like(alpha))
+    kl_term = jnp.where(swap, kl_terms(q.prob, p.prob, -ratio, pair.common)[0], pair.kl_term)
+
+    lift = sign * ratio
+    small, tilted = abs(power * lift) < 1, jnp.exp(jnp.clip(log_first + power * lift, -1e4, 30))
+    y = jnp.where(small, power, 0) * lift
+    excess = jnp.where(
+        small,
+        kl_term + first * lift * y * exp_remainder(y, 1),
+        (tilted - first) * _inverse(power) - sign * pair.difference,
+    )
+    present = pair.common & _present(p)
+    excess = jnp.where(present, excess * jnp.where(swap, odds, 1), q.prob + odds * p.prob)
+    return _Terms(p.log_prob, q.log_prob, ratio, present, excess, tilted)
+
+
+def _entropy_terms(p: Side, order: Array) -> _Terms:
+    alpha, present = _finite(order), _present(p)
+    beta, log_p = alpha - 1, jnp.where(present, p.log_prob, 0)
+    small, tilted = abs(beta * log_p) < 1, decay(jnp.minimum(-alpha * log_p, 1e4))[0]
+    y = jnp.where(small, beta, 0) * log_p
+    excess = jnp.where(
+        small, p.prob * log_p * (1 + y * exp_remainder(y, 1)), (tilted - p.prob) * _inverse(beta)
+    )
+    return _Terms(log_p, jnp.zeros_like(beta), log_p, present, excess, tilted)
 
 
 def _renyi_divergence(pair: Pair, order: Array) -> Array:
-    p, q, axis, ratio = pair.p, pair.q, pair.axis, pair.log_ratio
-    alpha = jnp.where(order == jnp.inf, 2, order)
-    beta = alpha - 1
-    masked = (p.log_weight < MASKED) & (q.log_weight < MASKED)
-    common = pair.common & ~masked
-    # log(p^α q^(1 - α)) / scale, in whichever form does not cancel.
-    scale = lax.stop_gradient(jnp.maximum(beta, 1))
-    mixed = jnp.minimum(alpha, 1) * p.log_prob - jnp.minimum(beta, 0) * q.log_prob
-    exponents = jnp.where(alpha < 1, mixed, p.log_prob / scale + beta / scale * ratio)
-
-    # Below α = ½, the terms are those of order 1 - α with P and Q exchanged, times α/(1 - α).
-    swap = alpha < 0.5
-    first, second = jnp.where(swap, q.prob, p.prob), jnp.where(swap, p.prob, q.prob)
-    power, lift = jnp.where(swap, -alpha, beta), jnp.where(swap, -ratio, ratio)
-    kl_term, difference = kl_terms(first, second, lift, common)
-    small = abs(power * lift) < 1
-    x = jnp.where(small, power, 0) * lift
-    tilted = jnp.exp(jnp.minimum(scale * jnp.maximum(exponents, -1e4), 30))
-    terms = jnp.where(
-        small,
-        kl_term + first * lift * x * exp_remainder(x, 1),
-        (tilted - first) / jnp.where(small, 1, power) - difference,
-    )
-    odds = alpha / jnp.where(alpha < 1, -beta, 1)
-    terms *= jnp.where(swap, odds, 1)
-    outside = jnp.where(p.support, odds * p.prob, q.prob)
-    total = axis.sum(jnp.where(common, terms, outside))
-    disjoint, finite = _from_sum(total, beta, exponents, scale, common, axis)
-
-    value = jnp.where(order == jnp.inf, _maximum(ratio, common, axis), finite)
-    infinite = disjoint | (pair.unsupported & (alpha >= 1))
-    return jnp.where(value < 0, 0, value) + jnp.where(infinite, jnp.inf, 0)
+    value, empty, *_ = _sum(_divergence_terms(pair, order), order, pair.axis)
+    infinite = empty | (pair.unsupported & (order >= 1))
+    return at_least_zero(value) + jnp.where(infinite, jnp.inf, 0)
 
 
 def _renyi_entropy(p: Side, order: Array) -> Array:
-    alpha = jnp.where(order == jnp.inf, 2, order)
-    beta = alpha - 1
-    present = p.support & (p.log_weight >= MASKED)
-    log_p = jnp.where(present, p.log_prob, 0)
-    small = abs(beta * log_p) < 1
-    x = jnp.where(small, beta, 0) * log_p
-    terms = jnp.where(
-        small,
-        p.prob * log_p * (1 + x * exp_remainder(x, 1)),
-        (jnp.exp(alpha * log_p) - p.prob) / jnp.where(small, 1, beta),
-    )
-    scale = lax.stop_gradient(jnp.maximum(beta, 1))
-    _, finite = _from_sum(p.axis.sum(terms), beta, alpha / scale * log_p, scale, present, p.axis)
-    return 0 - jnp.where(order == jnp.inf, _maximum(log_p, present, p.axis), finite)
+    return 0 - _sum(_entropy_terms(p, order), order, p.axis).value
+
+
+def _gradient(side: Side, terms: _Terms, order: Array, in_p: bool) -> Array:
+    """With r for the shares of Z, it is (r - p) α/β in P's log-weights, and q - r in Q's."""
+    value, _, share, rare = _sum(terms, order, side.axis)
+    alpha = _finite(order)
+    if in_p:
+        factor = jnp.where(order == jnp.inf, 1, alpha * _inverse(alpha - 1))
+        first_order, y = alpha * (terms.x - value), (alpha - 1) * (terms.x - value)
+    else:
+        y = alpha * terms.x - (alpha - 1) * value
+        factor, first_order = -jnp.ones_like(alpha), -y
+    # y is log(r/p) or log(r/q). Where it is small, the difference would cancel.
+    small = terms.present & ~rare & (abs(y) < 1)
+    near = jnp.where(small, y, 0)
+    near = jnp.where(small, first_order, 0) * (1 + near * exp_remainder(near, 1))
+    ratio = jnp.where(rare, share, 1) * finite_exp(jnp.where(rare, -side.log_prob, y))
+    moment = jnp.where(small, side.prob * near, factor * (share - side.prob))
+    slope = jnp.where(small, near, factor * (jnp.where(terms.present, ratio, 0) - 1))
+    return renormalised(side, moment, slope)
+
+
+def _divergence_gradient(in_p: bool) -> Gradient:
+    def formula(pair: Pair, order: Array) -> Array:
+        side = pair.p if in_p else pair.q
+        gradient = _gradient(side, _divergence_terms(pair, order), order, in_p)
+        # At a probability of 0, a power of it below 1 has an infinite slope, which is taken as 0.
+        steep = ~side.support & ((order <= 1) if in_p else pair.p.support)
+        return jnp.where(steep, 0, gradient) if side.rows.linear else gradient
+
+    return Gradient(formula, LOG_RATIO_NEEDS)
+
+
+def _entropy_gradient(p: Side, order: Array) -> Array:
+    gradient = -_gradient(p, _entropy_terms(p, order), order, in_p=True)
+    return jnp.where(~p.support & (order <= 1), 0, gradient) if p.rows.linear else gradient
 
 
 def _problems(alpha: Array) -> Iterator[Problem]:
     yield Problem(~(alpha >= 0), "alpha must be from 0 to inf.")
 
 
-_DIVERGENCE = Measure("renyi_divergence", (RowMeasure(_renyi_divergence),), problems=_problems)
-_ENTROPY = Measure("renyi_entropy", (RowMeasure(_renyi_entropy),), problems=_problems)
+_DIVERGENCE = Measure(
+    "renyi_divergence",
+    (
+        RowMeasure(
+            _renyi_divergence, gradients=(_divergence_gradient(True), _divergence_gradient(False))
+        ),
+    ),
+    problems=_problems,
+)
+_ENTROPY = Measure(
+    "renyi_entropy",
+    (RowMeasure(_renyi_entropy, gradients=(Gradient(_entropy_gradient),)),),
+    problems=_problems,
+)
 
 
 def renyi_divergence(

@@ -1,136 +1,110 @@
-"""The C++ kernel, called through `jax.ffi`."""
+"""Fuses a JAX function of rows into one CPU kernel, generated from its jaxpr with llvmlite.
 
-import ctypes
+XLA on CPU stores whatever feeds a reduction. This kernel instead takes a row at a time, with one
+loop for each round of reductions, so a row is read from memory once.
+
+`tracing` makes a `graph`, `passes` orders it, `loops` writes it as LLVM IR in one of the
+`layouts`, `machine_code` compiles that, and `handler.ll` shares the rows among XLA's threads.
+"""
+
 import functools
-from dataclasses import dataclass
-from importlib import resources
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax.kernels.operands import Operands
-from divax.kernels.rows import BinaryRows, LabelRows, LogitRows, Rows
+from divax.kernels.cpu.layouts import Buffer
+from divax.kernels.cpu.loops import write_kernel
+from divax.kernels.cpu.tracing import UnsupportedError, trace
 
-# The order of each of these follows an enum in task.h.
-INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
-_FORMS = ("absent", "logits", "counts", "probabilities", "labels")
-_STATISTICS = (
-    "p.top",
-    "p.log_sum",
-    "q.top",
-    "q.log_sum",
-    "p.mean_log_weight",
-    "p.entropy",
-    "mean_q_log_weight",
-    "tail_q_log_weight",
-    "cross_entropy",
-    "drift",
-    "identical",
-    "finite_kl",
-    "tail_log_ratio",
-    "kl_divergence",
-    "scaled_js",
-)
-_FIELDS = ("values", "option", "where", "low")  # Those of its `Distribution`.
-_TARGET = "divax_row_statistics"
+__all__ = ["Processor", "UnsupportedError", "fuse", "processor", "unavailable_reason"]
+
+# Less work than this many elements is not worth waking a thread for.
+_ITEM_ELEMENTS = 2**15
+# A longer row is always split, as its scratch rows would not stay in cache.
+_LONGEST_WHOLE_ROW = 2**19
+_MOST_PARTS = 256
+# The versions of XLA's FFI whose structs are those in handler.ll. A minor version only appends.
+_FFI_MAJOR, _OLDEST_FFI_MINOR = 0, 3
 
 
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    """The compiled kernel, or `None` if divax was installed without a C++ compiler."""
-    path = resources.files(__name__) / "libdivax_cpu.so"
-    return ctypes.CDLL(str(path)) if path.is_file() else None
+class Processor(NamedTuple):
+    """What code is generated for: the size of a vector, and whether it has fused multiply-add."""
+
+    vector_bytes: int
+    fma: bool
+
+
+def processor() -> Processor:
+    """This machine's."""
+    from divax.kernels.cpu.machine_code import host_features
+
+    has = host_features().get
+    vector_bytes = 64 if has("avx512dq") else 32 if has("avx2") else 16
+    return Processor(vector_bytes, bool(has("fma") or has("neon")))
 
 
 @functools.cache
-def _register(library: ctypes.CDLL) -> None:
-    # Not at import: a version mismatch would then stop the whole CPU backend from starting.
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.DivaxRows), platform="cpu")
+def unavailable_reason() -> str | None:
+    """Why no kernel can be generated in this installation, if none can."""
+    if find_spec("llvmlite") is None:
+        return "llvmlite is not installed"
+    if os.name != "posix":
+        return "the kernel needs a POSIX system"
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+    if major != _FFI_MAJOR or minor < _OLDEST_FFI_MINOR:
+        return f"this jaxlib has version {major}.{minor} of the FFI, which divax does not know"
+    return None
 
 
-def instruction_sets() -> tuple[str, ...]:
-    """The kernel's variants that this processor runs, best last. Empty if it was not built."""
-    library = _library()
-    return INSTRUCTION_SETS[: library.DivaxBestInstructionSet() + 1] if library else ()
+def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> list[Array]:
+    """`function(*arrays)`, for a function that treats each row by itself.
+
+    The arrays have one rank, batch axes that broadcast, and a last axis of classes or of length
+    1. Each result has all the batch axes. Raises `UnsupportedError` if no kernel can do it.
+    """
+    if reason := unavailable_reason():
+        raise UnsupportedError(reason)
+    from divax.kernels.cpu.machine_code import register
+
+    batch = np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
+    rows, machine = math.prod(batch), processor()
+    one_row = [jax.ShapeDtypeStruct((1, x.shape[-1]), x.dtype) for x in arrays]
+    nodes, types, classes = trace(function, one_row, machine.fma)
+    results = [jax.ShapeDtypeStruct((*batch, x.shape[-1]), x.dtype) for x in types]
+    if rows == 0:
+        return [jax.numpy.zeros(x.shape, x.dtype) for x in results]
+
+    threads = os.cpu_count() or 1
+    split = classes > _LONGEST_WHOLE_ROW or rows < 2 * threads
+    parts = min(max(1, classes // _ITEM_ELEMENTS), _MOST_PARTS) if split else 1
+    buffers = [_buffer(x, batch) for x in (*arrays, *results)]
+    kernel = write_kernel(nodes, buffers, classes, machine.vector_bytes, parts)
+    # Many items a thread even out a busy core; long ones keep the prefetching ahead.
+    item_rows = 1 if parts > 1 else max(1, _ITEM_ELEMENTS // classes, rows // (32 * threads))
+    item_rows = math.ceil(item_rows / kernel.rows) * kernel.rows
+    items = math.ceil(rows / item_rows) * kernel.stages * parts
+    plan = [rows, item_rows, items, kernel.stages, parts, kernel.scratch_bytes, kernel.shared_bytes]
+    plan += [0] * len(arrays) + [
+        x.size * x.dtype.itemsize * (sys.platform == "linux") for x in results
+    ]
+    try:
+        target = register(kernel.text)
+    except jax.errors.JaxRuntimeError as refusal:  # XLA drops old minor versions after a year.
+        raise UnsupportedError(f"this jaxlib refused the kernel ({refusal})") from refusal
+    return list(jax.ffi.ffi_call(target, results)(*arrays, plan=np.array(plan, np.int64)))
 
 
-def _form(rows: Rows | None) -> np.int32:
-    if rows is None:
-        name = "absent"
-    elif isinstance(rows, LogitRows | LabelRows):
-        name = "logits" if isinstance(rows, LogitRows) else "labels"
-    else:
-        name = "probabilities" if rows.normalised else "counts"
-    return np.int32(_FORMS.index(name))
-
-
-@dataclass(frozen=True)
-class CpuKernel:
-    """The kernel, on the given instruction set or else on the best."""
-
-    instruction_set: str | None = None
-    platform = "cpu"
-    statistics = _STATISTICS
-
-    def obstacle(self, operands: Operands, dtype: np.dtype) -> str | None:
-        """Why the kernel cannot serve these operands, if it cannot."""
-        if _library() is None:
-            return "divax was installed without a C++ compiler"
-        if dtype != jnp.float32:
-            return f"the kernel computes in float32, and the inputs need {dtype}"
-        if isinstance(operands.rows[-1], LabelRows):
-            return "the kernel takes Labels only as P, beside a Q of another form"
-        for rows in operands.rows:
-            if isinstance(rows, BinaryRows):
-                return "the kernel takes a Bernoulli only by its logits"
-            if not isinstance(rows, LabelRows) and jnp.issubdtype(rows.values.dtype, jnp.integer):
-                return "the kernel does not read integer counts"
-        return None
-
-    def run(self, operands: Operands, names: list[str], classes: int) -> dict[str, Array]:
-        """The named statistics."""
-        types = [jax.ShapeDtypeStruct((*operands.batch_shape, 1), jnp.float32)] * len(names)
-        wanted = [_STATISTICS.index(name) for name in names]
-        known = zip(names, self._call(operands, classes, types, wanted), strict=True)
-        return {name: x != 0 if name == "identical" else x for name, x in known}
-
-    def pull_back(
-        self, operands: Operands, name: str, cotangent: Array, sides: list[int], classes: int
-    ) -> list[Array] | None:
-        """The gradient of a measure in each side's values, times `cotangent`."""
-        if name == "scaled_js" and any(operands.rows[side].linear for side in sides):
-            return None
-        shape = jnp.broadcast_shapes((*operands.batch_shape, classes), cotangent.shape)
-        dtypes = [operands.rows[side].values.dtype for side in sides]
-        # The kernel writes float32 and bfloat16, and leaves float16 for XLA to round.
-        written = [jnp.float32 if dtype == jnp.float16 else dtype for dtype in dtypes]
-        types = [jax.ShapeDtypeStruct(shape, dtype) for dtype in written]
-        results = self._call(operands, classes, types, sides, cotangent, _STATISTICS.index(name))
-        return [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
-
-    def _call(
-        self,
-        operands: Operands,
-        classes: int,
-        types: list[jax.ShapeDtypeStruct],
-        wanted: list[int],
-        cotangent: Array | None = None,
-        measure: int = 0,
-    ) -> list[Array]:
-        _register(_library())
-        p, q = (*operands.rows, None)[:2]
-        fields = [getattr(x, name, None) for x in (p, q) for name in _FIELDS]
-        arrays = [*fields, operands.keep, (*operands.parameters, None)[0], cotangent]
-        instruction_set = self.instruction_set or instruction_sets()[-1]
-        results = jax.ffi.ffi_call(_TARGET, types)(
-            *(np.zeros(0, np.float32) if array is None else array for array in arrays),
-            p_form=_form(p),
-            q_form=_form(q),
-            classes=np.int64(classes),
-            wanted=np.array(wanted, np.int32),
-            measure=np.int32(measure),
-            instruction_set=np.int32(INSTRUCTION_SETS.index(instruction_set)),
-        )
-        return list(results)
+def _buffer(x: Array | jax.ShapeDtypeStruct, batch: tuple[int, ...]) -> Buffer:
+    own = x.shape[:-1]
+    axes = tuple((math.prod(batch[i + 1 :]), size) for i, size in enumerate(own) if size > 1)
+    return Buffer(np.dtype(x.dtype), x.shape[-1], None if own == batch else axes)

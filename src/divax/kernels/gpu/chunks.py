@@ -15,7 +15,9 @@ from jax import Array
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.rows import LogitRows, Relative
+from divax.kernels.rows import LogitRows
+
+Relative = None
 from divax.kernels.series import kl_terms
 from divax.kernels.views import Pair, Side, View
 

@@ -1,0 +1,42 @@
+"""Runs any function of rows as one CPU kernel, and its derivatives too. Elsewhere it is plain JAX."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.operands import Operands
+from divax.kernels.operation import Kind, RowOperation
+from divax.kernels.setting import Setting
+
+RowFunction = Callable[..., Sequence[Array]]
+
+
+def fused(function: RowFunction, *arrays: Array) -> list[Array]:
+    """`function(*arrays)`, for elementwise operations and sums or maxima over the last axis.
+
+    The arrays have one rank, batch axes that broadcast, and a last axis of classes or of length
+    1. So do the results, which are floats. `function` must not close over traced values.
+    """
+    classes = max(x.shape[-1] for x in arrays)
+    one_row = [jax.ShapeDtypeStruct((1, x.shape[-1]), x.dtype) for x in arrays]
+    kinds = tuple(Kind(x.shape[-1] > 1, x.dtype) for x in jax.eval_shape(function, *one_row))
+    dtype = np.dtype(jnp.float64 if any(x.dtype == jnp.float64 for x in kinds) else jnp.float32)
+    return _Fused(Setting(ClassAxis(classes), dtype), function, kinds)(Operands((), None, arrays))
+
+
+@dataclass(frozen=True)
+class _Fused(RowOperation):
+    function: RowFunction
+    result_kinds: tuple[Kind, ...]
+
+    def kinds(self) -> Sequence[Kind]:
+        return self.result_kinds
+
+    def results(self, operands: Operands, view: Any, moving: bool) -> list[Array]:
+        return list(self.function(*operands.parameters))

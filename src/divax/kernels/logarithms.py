@@ -1,0 +1,101 @@
+"""Logarithms that are accurate on every platform.
+
+JAX's accuracy page gives `log` and `log1p` thousands of ulps of error on TPUs up to v5e. So
+there, and in the CPU kernel, they come from log((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...).
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from divax.kernels import double_word as dw
+from divax.kernels import primitive
+from divax.kernels.primitive import Target
+
+
+def log(x: Array) -> Array:
+    """`jnp.log` of a float32 or float64 array."""
+    return primitive.apply(_Logarithm(of_one_plus=False), jnp.asarray(x))[0]
+
+
+def log1p(x: Array) -> Array:
+    """`jnp.log1p` of a float32 or float64 array."""
+    return primitive.apply(_Logarithm(of_one_plus=True), jnp.asarray(x))[0]
+
+
+@dataclass(frozen=True)
+class _Logarithm:
+    of_one_plus: bool
+
+    def sketch(self, x: Array) -> list[Array]:
+        return [x]
+
+    def evaluate(self, x: Array, target: Target) -> list[Array]:
+        if target.platform == "other":
+            return [log1p_by_series(x) if self.of_one_plus else log_by_series(x)]
+        return [jnp.log1p(x) if self.of_one_plus else jnp.log(x)]
+
+    def differentiate(self, x: Array, tangent: Array) -> tuple[list[Array], list[Array]]:
+        return primitive.apply(self, x), [tangent / (1 + x if self.of_one_plus else x)]
+
+
+def series_tail(s: Array) -> Array:
+    """`log((1 + s) / (1 - s)) / 2s - 1`, for `|s| < 0.23`."""
+    terms = 4 if s.dtype == jnp.float32 else 11
+    return s * s * dw.horner(s * s, [1 / (2 * n + 3) for n in range(terms)])
+
+
+def near_one(x: Array) -> tuple[Array, Array]:
+    """`(m, k)` with `x = m * 2**k` and `√½ <= m < √2`, for a normal positive `x`."""
+    bits, width = dw.signed_bits(x), jnp.finfo(x.dtype).nmant
+    octaves = (bits - np.sqrt(x.dtype.type(0.5)).view(bits.dtype)) >> width
+    mantissa = lax.bitcast_convert_type(bits - (octaves << width), x.dtype)
+    return mantissa, octaves.astype(jnp.int32).astype(x.dtype)
+
+
+def _logarithm(x: Array, fraction: Array, octaves: Array) -> Array:
+    """`log(x)`, given that `x = (1 + fraction) * 2**octaves` if it is positive and finite."""
+    s = fraction / (2 + fraction)
+    # 2s = fraction - s * fraction, which keeps the rounding of s out of the leading term.
+    value = octaves * math.log(2) + (fraction - s * (fraction - 2 * series_tail(s)))
+    special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
+    return jnp.where((x > 0) & (x < jnp.inf), value, special)
+
+
+def log_by_series(x: Array) -> Array:
+    """`log(x)` to about an ulp. JAX cannot differentiate it."""
+    mantissa, octaves = near_one(x)
+    return _logarithm(x, mantissa - 1, octaves)
+
+
+def log1p_by_series(x: Array) -> Array:
+    """`log(1 + x)` to about 3 ulps. JAX cannot differentiate it."""
+    mantissa, octaves = near_one(1 + x)
+    return _logarithm(1 + x, jnp.where(octaves == 0, x, mantissa - 1), octaves)
+
+
+def log_of_quotient(x: Array, y: Array, scale: tuple[Array, Array] | None = None) -> Array:
+    """`log(x / (c y))` to full relative precision, for positive `x` and `y`, subnormals too.
+
+    `scale` is c as `dw.split_exponent` gives it; 1 by default. JAX cannot differentiate this.
+    """
+    dtype, width = x.dtype, jnp.finfo(x.dtype).nmant
+    x_bits, y_bits, below = dw.extended_bits(x), dw.extended_bits(y), dw.split_exponent(y)[0]
+    # A float's bits are nearly its base-2 logarithm. Quarters of them cannot overflow.
+    quarters, excess = (y_bits >> 2) - 2 ** (width - 3), y_bits - dw.signed_bits(below)
+    if scale is not None:
+        exponent, fraction = (
+            scale[1].astype(x_bits.dtype),
+            dw.signed_bits(scale[0]) & (2**width - 1),
+        )
+        quarters += (exponent << (width - 2)) + (fraction >> 2)
+        excess += exponent << width
+    octaves = ((x_bits >> 2) - quarters) >> (width - 2)
+    # Now x / (c y) = 2**octaves * above / (c's mantissa * below), and that quotient is near 1.
+    above = lax.bitcast_convert_type(x_bits - excess - (octaves << width), dtype)
+    gap = above - below if scale is None else dw.residual(above, scale[0], below)
+    s = gap / (2 * above - gap)
+    return octaves.astype(jnp.int32).astype(dtype) * math.log(2) + (2 * s) * (1 + series_tail(s))
