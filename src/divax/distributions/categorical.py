@@ -6,19 +6,23 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax.distributions.form import Form, Numbers, real_array
+from divax.distributions.form import Form, Numbers, is_jax, real_array
+from divax.distributions.host import fits, host_array, indexes_of, with_indexes
 from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
-from divax.distributions.problems import Problem
+from divax.distributions.problems import Problem, advice, skip_rows_advice
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.double_word import is_nonzero
+from divax.kernels.poison import poison
 from divax.kernels.resolve import AnyRows
 from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, WeightRows
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
+_INT32 = np.iinfo(np.int32)
 
 
 class Categorical(Form, ABC):
@@ -51,6 +55,18 @@ class Categorical(Form, ABC):
         """The rows that count, if the form masks any."""
         return None
 
+    def options_with_class_axis(self) -> dict[str, Array]:
+        """The per-row options that were given with a last axis of 1, as `keepdims` leaves it."""
+        return {
+            name: x
+            for name, (x, rank) in Form._row_fields(self).items()
+            if rank == x.ndim == len(self.shape) and x.shape[-1] == 1
+        }
+
+    def _row_fields(self) -> dict[str, tuple[Array, int]]:
+        squeezed = {name: x[..., 0] for name, x in self.options_with_class_axis().items()}
+        return Form._row_fields(self.with_fields(squeezed))
+
 
 def _floats(x: Array, layout: Layout) -> Array:
     """`x` in a dtype that the engine reads, with no copy if it is in one."""
@@ -69,8 +85,11 @@ class _Dense(Categorical, ABC):
     def shape(self) -> Shape:
         if self.x.ndim == 0:
             raise ValueError(
-                "A distribution needs a class axis, but got a scalar. "
-                "For the chance of one event, pass divax.Bernoulli(probs=...)."
+                advice(
+                    "A distribution needs a class axis, but got a scalar.",
+                    "Give one number for each class.",
+                    Bernoulli="For the chance of one event, pass divax.Bernoulli(probs=...).",
+                )
             )
         return tuple(self.x.shape)
 
@@ -86,26 +105,35 @@ class Probabilities(_Dense):
     event_ranks: ClassVar = {"x": 1}
 
     def __post_init__(self) -> None:
-        self._convert("x")
+        # Unlike the other forms, it lasts only for one call, so it needs no copy of `x`.
+        vars(self)["x"] = real_array(self.x, "probabilities")
+        self._convert()
 
     def rows(self, layout: Layout) -> WeightRows:
         return WeightRows(layout.per_class(_floats(self.x, layout)), normalised=True)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         x = layout.per_class(self.x).astype(layout.dtype)
+        as_logits = f"If these are logits, pass divax.Logits({name})."
         yield Problem(
             _any(is_negative(x)),
-            f"{name} has negative entries, so it is not a probability vector. "
-            f"If these are logits, pass divax.Logits({name}).",
+            advice(
+                f"{name} has negative entries, so it is not a probability vector.", Logits=as_logits
+            ),
         )
-        sums = jnp.sum(x, axis=-1, keepdims=True)
-        integers = not jnp.issubdtype(self.x.dtype, jnp.floating)
-        other = ("class labels", "Labels") if integers else ("logits", "Logits")
+        remedies = {"Logits": as_logits}
+        if not jnp.issubdtype(self.x.dtype, jnp.floating):
+            remedies = {"Labels": f"If these are class labels, pass divax.Labels({name})."}
+        empty = skip_rows_advice(f"{name} has a row of zeros, which does not sum to 1.")
+        yield Problem(~_any(is_nonzero(x)), advice(empty, **remedies))
         yield Problem(
-            abs(sums - 1) > SUM_TOLERANCE,
-            f"{name} does not sum to 1 (within {SUM_TOLERANCE}) along the class axis. If these "
-            f"are counts or weights, pass divax.Counts({name}); if {other[0]}, "
-            f"divax.{other[1]}({name}); if the classes lie along another axis, set axis=.",
+            abs(jnp.sum(x, axis=-1, keepdims=True) - 1) > SUM_TOLERANCE,
+            advice(
+                f"{name} does not sum to 1 (within {SUM_TOLERANCE}) along the class axis.",
+                Counts=f"If these are counts or weights, pass divax.Counts({name}).",
+                **remedies,
+                axis="If the classes lie along another axis, set axis=.",
+            ),
         )
 
 
@@ -130,7 +158,7 @@ class Logits(_Dense):
     Args:
         x: Shape `(..., classes)`. `-inf` removes a class.
         temperature: Positive; a scalar, or one number a row.
-        where: Booleans that broadcast against `x`. `False` removes a class.
+        where: Booleans, or 0 and 1, that broadcast against `x`. `False` removes a class.
 
     Examples:
         >>> legal = jnp.array([True, True, False])
@@ -143,26 +171,30 @@ class Logits(_Dense):
     event_ranks: ClassVar = {"x": 1, "temperature": 0, "where": 1}
 
     def __post_init__(self) -> None:
+        if self.where is not None and not is_jax(self.where):
+            where = host_array(self.where, "Logits' where")
+            if where.dtype != bool:
+                if not _is_zero_or_one(where).all():
+                    raise ValueError(_not_a_boolean_mask("Logits' where"))
+                vars(self)["where"] = with_indexes(where.astype(bool), indexes_of(where))
         self._convert("x", "where", options=["temperature"])
-        if self.where is not None and jnp.issubdtype(self.where.dtype, jnp.floating):
-            raise TypeError(
-                f"Logits' where has dtype {self.where.dtype}. Pass booleans, True for the classes "
-                "to keep; an additive mask of 0 and -inf is simply added to the logits."
-            )
 
     @property
     def shape(self) -> Shape:
         if self.where is None:
             return super().shape
-        return broadcast_shapes({"x": super().shape, "where": self.where.shape}, "Logits' arrays")
+        return broadcast_shapes({"x": super().shape, "where": self.where.shape}, "arrays of Logits")
 
     def rows(self, layout: Layout) -> LogitRows:
         def arranged(x: Array) -> Array:
             ranked = layout.per_class(with_rank(x, len(self.shape)))
             return jnp.broadcast_to(ranked, (*ranked.shape[:-1], layout.classes))
 
+        x = arranged(_floats(self.x, layout))
+        if self.where is not None and self.where.dtype != bool:
+            x = poison(x, arranged(_is_zero_or_one(self.where)))
         return LogitRows(
-            arranged(_floats(self.x, layout)),
+            x,
             layout.option(self.option("temperature"), "temperature"),
             None if self.where is None else arranged(self.where.astype(bool)),
         )
@@ -170,11 +202,11 @@ class Logits(_Dense):
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         rows = self.rows(layout)
         x = rows.values if rows.where is None else jnp.where(rows.where, rows.values, -jnp.inf)
-        yield Problem(
-            ~_any(x != -jnp.inf),
-            f"{name} has a row with no class left: every logit is -inf or removed by where. "
-            "To skip such rows, pass mask=.",
-        )
+        cause = f"{name} has a row with no class left: every logit is -inf or removed by where."
+        if self.where is not None and self.where.dtype != bool:
+            where = layout.per_class(with_rank(self.where, len(self.shape)))
+            yield Problem(_any(~_is_zero_or_one(where)), _not_a_boolean_mask(f"{name}'s where"))
+        yield Problem(~_any(x != -jnp.inf), skip_rows_advice(cause))
         yield Problem(
             _any(x == jnp.inf),
             f"{name} has a logit of +inf, which defines no distribution. Look for an overflow; "
@@ -182,6 +214,17 @@ class Logits(_Dense):
         )
         if rows.option is not None:
             yield positive_problem(rows.option, f"{name}'s temperature")
+
+
+def _is_zero_or_one(x: Any) -> Any:
+    return (x == 0) | (x == 1)
+
+
+def _not_a_boolean_mask(name: str) -> str:
+    return (
+        f"{name} holds numbers other than 0 and 1. Pass booleans, True for the classes to keep: "
+        "for an additive mask, where=(mask == 0)."
+    )
 
 
 def positive_problem(x: Array, name: str) -> Problem:
@@ -218,7 +261,11 @@ class Counts(_Dense):
         x = rows.values.astype(layout.dtype)
         yield Problem(
             _any(is_negative(x)),
-            f"{name} has negative counts. If these are logits, pass divax.Logits instead.",
+            advice(
+                f"{name} has negative counts.",
+                "Pass how often each class was seen.",
+                Logits="If these are logits, pass divax.Logits instead.",
+            ),
         )
         yield Problem(_any(x == jnp.inf), f"{name} has an infinite count. Scale the counts down.")
         if rows.option is not None:
@@ -228,7 +275,10 @@ class Counts(_Dense):
             )
         yield Problem(
             ~_any(rows.support(ClassAxis(layout.classes))),
-            f"{name} has a row whose counts are all 0. Add a pseudocount, or skip it with mask=.",
+            advice(
+                skip_rows_advice(f"{name} has a row whose counts are all 0."),
+                pseudocount="To read them as uniform, give Counts a pseudocount.",
+            ),
         )
 
 
@@ -240,7 +290,7 @@ class Labels(Categorical):
         y: One class number a row.
         smoothing: The share of the mass, from 0 to 1, that is spread evenly over the classes
             that Q has not removed (with `-inf` or `where`); a scalar, or one number a row.
-        ignore: Rows with this label are masked.
+        ignore: Rows with this label are masked. It is compared as a number, whatever y's dtype.
         classes: The number of classes. Needed only to smooth labels that have no Q to tell it.
 
     Examples:
@@ -257,8 +307,12 @@ class Labels(Categorical):
     event_ranks: ClassVar = {"y": 0, "smoothing": 0, "ignore": 0}
 
     def __post_init__(self) -> None:
-        if isinstance(self.y, np.ndarray) and self.y.dtype.kind in "iu" and self.y.itemsize > 4:
-            vars(self)["y"] = as_int32(self.y)
+        if self.ignore is not None and not is_jax(self.ignore):
+            ignore = host_array(self.ignore, "Labels' ignore")
+            if ignore.ndim == 0 and float(ignore).is_integer():
+                vars(self)["ignore"] = int(ignore)
+        if not is_jax(self.y):
+            self._narrow(host_array(self.y, "Labels' y"))
         if self.classes is not None:
             vars(self)["classes"] = operator.index(self.classes)
         self._convert("y", options=["smoothing", "ignore", "classes"])
@@ -267,6 +321,28 @@ class Labels(Categorical):
                 f"Labels must be integers, not {self.y.dtype}. Cast class numbers with "
                 ".astype(int); pass one-hot or soft targets as a plain array."
             )
+        dtype = getattr(self.ignore, "dtype", type(self.ignore))
+        if self.ignore is not None and not jnp.issubdtype(dtype, jnp.integer):
+            raise TypeError("Labels' ignore must be an integer: the label of the rows to skip.")
+
+    def _narrow(self, y: np.ndarray) -> None:
+        """Stores host labels in 32 bits, since `jit` would wrap a huge label to a valid one."""
+        narrow = y
+        if y.dtype.kind in "iu" and y.itemsize > 4:
+            exact = next((each for each in (np.int32, np.uint32) if fits(y, each)), None)
+            narrow = as_int32(y) if exact is None else y.astype(exact)
+            if exact is None and isinstance(self.ignore, int):
+                # Clipping merges the huge labels, so the ignored ones get a number of their own.
+                narrow = np.where(y == self.ignore, _INT32.min, narrow.clip(_INT32.min + 1))
+                vars(self)["ignore"] = _INT32.min
+        vars(self)["y"] = with_indexes(np.asarray(narrow), indexes_of(y))
+
+    def options_with_class_axis(self) -> dict[str, Array]:
+        return {}
+
+    def kept_rows(self) -> Array | None:
+        """Whether each row's label differs from `ignore`, or `None` if that is not set."""
+        return None if self.ignore is None else _differs(self.y, self.ignore)
 
     @property
     def shape(self) -> Shape:
@@ -286,12 +362,17 @@ class Labels(Categorical):
     def kept(self, layout: Layout) -> Array | None:
         if self.ignore is None:
             return None
-        return self._numbers(layout) != layout.per_row(as_int32(jnp.asarray(self.ignore)), "ignore")
+        ignore = self.ignore
+        if not isinstance(ignore, int):
+            ignore = layout.per_row(ignore, "ignore")
+        return _differs(with_rank(self.y, len(layout.batch))[..., None], ignore)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         rows = self.rows(layout)
         remedy = "If it marks padding, pass it as Labels(..., ignore=)."
-        yield Problem(rows.values < 0, f"{name} has a negative label, out of range. {remedy}")
+        yield Problem(
+            rows.values < 0, f"{name} has a negative label, or one too large for int32. {remedy}"
+        )
         yield Problem(
             rows.values >= layout.classes,
             f"{name} has a label out of range: the classes are 0 to {layout.classes - 1}. {remedy}",
@@ -300,6 +381,21 @@ class Labels(Categorical):
             yield Problem(
                 (rows.option < 0) | (rows.option > 1), f"{name}'s smoothing must be from 0 to 1."
             )
+
+
+def _differs(labels: Array, ignore: Array | int) -> Array:
+    """`labels != ignore` as numbers. In uint8, `!=` would take -100 for 156."""
+    labels = jnp.asarray(labels)
+    labels = labels if jnp.issubdtype(labels.dtype, jnp.integer) else labels.astype(jnp.int32)
+    if isinstance(ignore, int):
+        limits = jnp.iinfo(labels.dtype)
+        if limits.min <= ignore <= limits.max:
+            return labels != labels.dtype.type(ignore)
+        return jnp.ones_like(labels, bool)
+    rank, unsigned = max(labels.ndim, ignore.ndim), jax.dtypes.canonicalize_dtype(np.uint64)
+    labels, ignore = with_rank(labels, rank), with_rank(ignore, rank)
+    # Two integers are equal if their signs are, and their bits in the widest type.
+    return ((labels < 0) != (ignore < 0)) | (labels.astype(unsigned) != ignore.astype(unsigned))
 
 
 def as_int32(integers: Any) -> Any:

@@ -1,47 +1,73 @@
 """What all forms of distribution share: being immutable pytrees of real arrays."""
 
+import contextlib
 import copy
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.typing import ArrayLike
+
+from divax.distributions.host import (
+    complex_error,
+    fits,
+    host_array,
+    indexes_of,
+    is_host,
+    snapshot,
+    with_indexes,
+)
+from divax.distributions.layout import broadcast_shapes
 
 Numbers = ArrayLike | Sequence[Any]
 
 
 def real_array(value: Numbers, name: str) -> Array:
-    """`value` as a JAX array, or an error that names it."""
-    if not isinstance(value, Array):
-        traced = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
-        host = jnp.asarray(value) if traced else np.asarray(value)
-        if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == bool):
-            raise TypeError(f"{name} must be an array of numbers, not {type(value).__name__}.")
-        if host.dtype.kind in "iu" and not traced and not _fits(host):
-            host = host.astype(float)
-        value = jnp.asarray(host)
-    if jnp.issubdtype(value.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} is complex. Pass real numbers, such as abs({name}) ** 2.")
-    return value
+    """`value` as an array of real numbers, or an error that names it.
+
+    Host data stays in NumPy, which stands in for a JAX array here, so that float64 survives until
+    the call. Most `jnp` and `lax` functions would round it: see `in_host_precision`.
+    """
+    if is_jax(value):
+        x = value if isinstance(value, Array | jax.ShapeDtypeStruct) else jnp.asarray(value)
+        if jnp.issubdtype(x.dtype, jnp.complexfloating):
+            raise complex_error(name)
+        return cast(Array, x)
+    if isinstance(value, int | float) and not is_host(value) and jax.enable_x64.value:
+        return jnp.asarray(value)  # Weakly typed, so that it does not promote float32.
+    host = host_array(value, name)
+    if host.dtype.kind in "iu" and host.dtype != (
+        held := jax.dtypes.canonicalize_dtype(host.dtype)
+    ):
+        # Without x64, jit would wrap large integers round. float64 holds them up to 2**53.
+        host = with_indexes(host.astype(held if fits(host, held) else float), indexes_of(host))
+    return cast(Array, host)
 
 
-def _fits(integers: Any) -> bool:
-    """Whether JAX can hold these integers. Without x64 it wraps large ones silently."""
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(integers.dtype))
-    return bool(limits.min <= integers.min(initial=0) and integers.max(initial=0) <= limits.max)
+def is_jax(value: object) -> bool:
+    """Whether `value` is a JAX array, stands for one, or is a list that holds one."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    return isinstance(value, Array | jax.ShapeDtypeStruct) or hasattr(value, "__jax_array__")
 
 
 def working_dtype(*arrays: Array) -> np.dtype:
     """float64 if any array is, float32 for other floats, and JAX's default for integers."""
-    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
-    strong = [x.dtype for x in floats if not jax.typeof(x).weak_type]
+    floats = [jax.typeof(x) for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    strong = [x.dtype for x in floats if not x.weak_type]
     if not strong:
         return np.dtype(jax.dtypes.canonicalize_dtype(float))
     return np.dtype(np.float64 if np.float64 in strong else np.float32)
+
+
+def _structure_from_json(data: bytes) -> tuple[Any, ...]:
+    names, numbers = json.loads(data)
+    return tuple(names), tuple(map(tuple, numbers))
 
 
 def _is_python_number(value: object) -> bool:
@@ -60,6 +86,15 @@ class Form:
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        # Exported programs store this name, so divax's own do not depend on the file they are in.
+        module = "divax" if cls.__module__.startswith("divax.") else cls.__module__
+        with contextlib.suppress(ValueError):  # The name is taken if a class is defined again.
+            export.register_pytree_node_serialization(
+                cls,
+                serialized_name=f"{module}.{cls.__qualname__}",
+                serialize_auxdata=lambda structure: json.dumps(structure).encode(),
+                deserialize_auxdata=_structure_from_json,
+            )
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         fields = dict(vars(self))
@@ -83,7 +118,8 @@ class Form:
             value = getattr(self, name)
             unset = value is None and getattr(type(self), name, ...) is None
             if name not in static and not unset:
-                vars(self)[name] = real_array(value, f"{type(self).__name__}'s {name}")
+                x: Any = real_array(value, f"{type(self).__name__}'s {name}")
+                vars(self)[name] = snapshot(x) if isinstance(x, np.ndarray) else x
         vars(self)["_static"] = static
 
     def with_traced_options(self) -> Self:
@@ -105,14 +141,15 @@ class Form:
 
     def _row_fields(self) -> dict[str, tuple[Array, int]]:
         """Each array that has batch axes, and how many."""
-        arrays = {n: x for n in self.event_ranks if isinstance(x := getattr(self, n), Array)}
+        arrays = {n: x for n in self.event_ranks if hasattr(x := getattr(self, n), "ndim")}
         ranks = {name: x.ndim - self.event_ranks[name] for name, x in arrays.items()}
         return {name: (arrays[name], rank) for name, rank in ranks.items() if rank > 0}
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the rows, when the classes are last."""
-        return jnp.broadcast_shapes(*(x.shape[:rank] for x, rank in self._row_fields().values()))
+        shapes = {name: x.shape[:rank] for name, (x, rank) in self._row_fields().items()}
+        return broadcast_shapes(shapes, f"rows of {type(self).__name__}'s arrays")
 
     def row_reader(self, batch: tuple[int, ...]) -> Callable[[Array], Self]:
         """A function from numbers of rows of the flattened `batch` to the form of those rows."""

@@ -1,5 +1,6 @@
 """Brings a call's arrays to one rank with classes last, and explains shapes that do not fit."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,21 +8,67 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from divax.distributions.host import is_host
+
 Shape = tuple[int, ...]
 
 
 def broadcast_shapes(shapes: Mapping[str, Shape], what: str) -> Shape:
-    """The common shape, or an error that names the arguments."""
-    try:
-        return jnp.broadcast_shapes(*shapes.values())
-    except ValueError:
+    """The common shape, or an error that names the arguments.
+
+    `(n,)` against `(n, 1)` is refused: it gives `(n, n)`, whose mean is a plausible wrong loss.
+    Shapes of one rank, such as `(n, 1)` and `(1, n)`, ask for all pairs on purpose.
+    """
+    common = _broadcast(*shapes.values())
+    if common is not None and any(_spans(shape, common) for shape in shapes.values()):
+        return common
+    for (name, shape), (other_name, other) in itertools.permutations(shapes.items(), 2):
+        if _has_stray_axis(shape, other):
+            raise ValueError(
+                f"The {what} do not line up: {shape} in {name} and {other} in {other_name}. "
+                f"If {name} has a stray axis of length 1, drop it with .squeeze(axis). For every "
+                "row against every other, give both the same rank, as in a[:, None] and b[None]."
+            )
+    if common is None:
         listed = " and ".join(f"{shape} in {name}" for name, shape in shapes.items())
-        raise ValueError(f"The {what} do not broadcast: {listed}.") from None
+        raise ValueError(f"The {what} do not broadcast: {listed}.")
+    return common
+
+
+def _broadcast(*shapes: Shape) -> Shape | None:
+    try:
+        return jnp.broadcast_shapes(*shapes)
+    except (ValueError, TypeError):
+        return None
+
+
+def _spans(shape: Shape, common: Shape) -> bool:
+    """Whether broadcasting `shape` to `common` repeats nothing."""
+    return (1,) * (len(common) - len(shape)) + tuple(shape) == common
+
+
+def _nested(a: Shape, b: Shape) -> bool:
+    """Whether one shape broadcasts to the other."""
+    common = _broadcast(a, b)
+    return common is not None and (_spans(a, common) or _spans(b, common))
+
+
+def _has_stray_axis(shape: Shape, other: Shape) -> bool:
+    """Whether `shape` has extra axes of length 1, and lines up with `other` only without them."""
+    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    squeezed = (
+        tuple(size for axis, size in enumerate(shape) if axis not in dropped)
+        for count in range(1, len(shape) - len(other) + 1)
+        for dropped in itertools.combinations(ones, count)
+    )
+    return not _nested(shape, other) and any(_nested(each, other) for each in squeezed)
 
 
 def with_rank(x: Array, rank: int) -> Array:
-    """`x` with leading axes of length 1 added, as broadcasting would."""
-    return jnp.expand_dims(x, range(rank - x.ndim))
+    """`x` with leading axes of length 1 added, as broadcasting would. NumPy stays NumPy."""
+    if x.ndim >= rank:
+        return x
+    return x[(None,) * (rank - x.ndim)] if is_host(x) else jnp.expand_dims(x, range(rank - x.ndim))
 
 
 def fit_to_rows(x: Array, name: str, batch: Shape) -> Array:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from divax.distributions.categorical import Categorical, Labels, Probabilities
+from divax.distributions.categorical import Categorical, Labels, Probabilities, as_int32
 from divax.distributions.form import Form, working_dtype
-from divax.distributions.layout import Layout, Shape, broadcast_shapes
+from divax.distributions.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax.distributions.parametric import Bernoulli, Parametric
+from divax.distributions.precision import at_most, read_once
+from divax.distributions.problems import advice
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.differentiable import differentiable_view
 from divax.kernels.operands import Operands
@@ -21,14 +23,9 @@ from divax.kernels.views import sides_of
 
 def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> Layout:
     """The layout of a call, whose class axis is split into `shards` by `shard_map`."""
-    dense = {name: form for name, form in forms.items() if not isinstance(form, Labels)}
-    rank = max(len(form.shape) + (name not in dense) for name, form in forms.items())
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis={axis} is out of range for inputs with {rank} axes.")
+    rank = max(len(form.shape) + isinstance(form, Labels) for form in forms.values())
+    _check_axis(forms, axis, rank)
     axis %= rank
-    for form in forms.values():
-        if form.classes_last and axis != rank - 1:
-            raise ValueError(f"{type(form).__name__} has no class axis to move. Leave axis=-1.")
 
     batches: dict[str, Shape] = {}
     classes: dict[str, int] = {}
@@ -40,40 +37,73 @@ def layout_of(forms: Mapping[str, Categorical], axis: int, shards: int = 1) -> L
                 classes[name] = form.classes // shards
         elif form.lists_classes:
             batches[name] = shape[:-1]
-        elif len(shape) == 1:
-            batches[name], classes[name] = (), shape[0]
         else:
-            shape = (1,) * (rank - len(shape)) + shape
-            batches[name], classes[name] = shape[:axis] + shape[axis + 1 :], shape[axis]
+            own = 0 if len(shape) == 1 else axis - (rank - len(shape))
+            if own < 0:
+                raise ValueError(
+                    f"{name} has shape {shape}, which lacks the class axis: axis {axis} of {rank}. "
+                    "Give both sides the same rank."
+                )
+            batches[name], classes[name] = shape[:own] + shape[own + 1 :], shape[own]
 
     if len(set(classes.values())) > 1:
         raise ValueError(_mismatch(forms, classes))
     if 0 in classes.values():
         raise ValueError("The class axis has length 0. A distribution needs at least one class.")
-    for name, form in forms.items():
-        others = [forms[other].shape[:-1] for other in dense]
-        # (n, 1) labels against (n, classes) logits would quietly give an (n, n) result.
-        if isinstance(form, Labels) and any(_is_column(form.shape, batch) for batch in others):
-            raise ValueError(
-                f"{name} has labels of shape {form.shape}, beside rows of shape {others[0]}. "
-                "Labels have no class axis: drop the last one with y[..., 0]."
-            )
     batch = broadcast_shapes(batches, "batch axes")
+    for name, form in forms.items():
+        _check_options(name, form, batch)
     dtype = working_dtype(*(array for form in forms.values() for array in form.arrays))
     return Layout(batch, next(iter(classes.values()), 0), axis, dtype)
 
 
-def _is_column(labels: Shape, batch: Shape) -> bool:
-    return bool(batch) and labels == (*batch, 1)
+def _check_axis(forms: Mapping[str, Categorical], axis: int, rank: int) -> None:
+    """Raises unless `axis` names an axis of the arrays that were given, and labels lack it."""
+    dense = [form.shape for form in forms.values() if not isinstance(form, Labels)]
+    widest = max(dense, key=len, default=())
+    for form in forms.values():
+        # A Bernoulli's two classes are not an axis of the user's array.
+        allowed = (-1,) if isinstance(form, Bernoulli) or not dense else (-1, rank - 1)
+        if (form.classes_last or not dense) and axis not in allowed:
+            raise ValueError(f"{type(form).__name__} has no class axis to move. Leave axis=-1.")
+    if dense and not -len(widest) <= axis < len(widest):
+        raise ValueError(f"axis={axis} is out of range for inputs with {len(widest)} axes.")
+    for name, form in forms.items():
+        if not isinstance(form, Labels) or not 1 < len(widest) <= len(form.shape):
+            continue
+        own = axis % len(widest)
+        # Counted from the front, `axis` would land elsewhere once the ranks are made equal.
+        if axis >= 0 or form.shape == (*widest[:own], 1, *widest[own + 1 :]):
+            raise ValueError(
+                f"{name} has labels of shape {form.shape}, beside an input of shape {widest}. "
+                f"Labels have no class axis: drop one of length 1 with y.squeeze({axis}), or give "
+                "the other input one more axis than the labels."
+            )
+
+
+def _check_options(name: str, form: Categorical, batch: Shape) -> None:
+    """Refuses an (n, 1) temperature for n rows, if the other side makes the rows (n, n)."""
+    for option, x in form.options_with_class_axis().items():
+        own_rows = x.shape[:-1] == form.shape[:-1] and any(size != 1 for size in x.shape)
+        if own_rows and x.ndim == len(batch):
+            raise ValueError(
+                f"{name}'s {option} has shape {x.shape}, which could go with either of two axes of "
+                f"the rows, {batch}. Give {name}'s arrays the same rank as the other side's."
+            )
 
 
 def _mismatch(forms: Mapping[str, Categorical], classes: Mapping[str, int]) -> str:
     (first, size), (second, other) = classes.items()
-    message = f"{first} has {size} classes and {second} has {other}; they must have the same."
+    cause = f"{first} has {size} classes and {second} has {other}; they must have the same."
     for name, form in forms.items():
         if isinstance(form, Probabilities) and jnp.issubdtype(form.x.dtype, jnp.integer):
-            return f"{message} If {name} holds class numbers, pass divax.Labels({name})."
-    return f"{message} Check axis=, or cut a padded vocabulary down to the real one."
+            return advice(
+                cause, Labels=f"If {name} holds class numbers, pass divax.Labels({name})."
+            )
+    return advice(
+        f"{cause} Cut a padded vocabulary down to the real one.",
+        axis="If the classes lie along another axis, set axis=.",
+    )
 
 
 def with_class_count(forms: Mapping[str, Categorical]) -> Mapping[str, Categorical]:
@@ -86,16 +116,16 @@ def with_class_count(forms: Mapping[str, Categorical]) -> Mapping[str, Categoric
         return forms
     if any(form.option("smoothing") is not None for form in labels.values()):
         raise ValueError("Smoothing needs the number of classes. Pass Labels(..., classes=).")
-    broadcast_shapes({name: form.shape for name, form in labels.items()}, "batch axes")
-    first = next(iter(labels.values())).y.astype(jnp.int32)
+    rank = len(broadcast_shapes({name: form.shape for name, form in labels.items()}, "batch axes"))
+    first = with_rank(as_int32(next(iter(labels.values())).y), rank)
 
     def renumbered(form: Labels) -> Labels:
-        y = form.y.astype(jnp.int32)
-        rank = max(y.ndim, first.ndim)
-        y, reference = (jnp.expand_dims(x, range(rank - x.ndim)) for x in (y, first))
-        numbers = jnp.where(y < 0, -1, (y != reference).astype(jnp.int32))
-        if form.ignore is not None:
-            numbers = jnp.where(y == form.ignore, -2, numbers)
+        y = with_rank(as_int32(form.y), rank)
+        # Clipped labels can no longer be told apart, so they are invalid, as negative ones are.
+        invalid = (y < 0) | (y == jnp.iinfo(jnp.int32).max)
+        numbers = jnp.where(invalid, -1, (y != first).astype(jnp.int32))
+        if (kept := form.kept_rows()) is not None:
+            numbers = jnp.where(with_rank(kept, rank), numbers, -2)
         return replace(form, y=numbers, ignore=-2, classes=2)
 
     return {name: renumbered(form) for name, form in labels.items()}
@@ -103,7 +133,9 @@ def with_class_count(forms: Mapping[str, Categorical]) -> Mapping[str, Categoric
 
 def log_probabilities(form: Categorical) -> Array:
     """A form's log-probabilities: classes last, `-inf` off the support, NaN in invalid rows."""
+    form = read_once(form)
     layout = layout_of({"the distribution": form}, axis=-1)
+    form = at_most(form, layout.dtype)
     rows, axis = resolve((form.rows(layout),), None, ClassAxis(layout.classes), layout.dtype)
     (side,) = sides_of(differentiable_view(Operands(rows), axis, layout.dtype))
     return poison(jnp.where(side.support, side.log_prob, -jnp.inf), side.valid)

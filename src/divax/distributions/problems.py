@@ -1,11 +1,15 @@
 """Invalid values: an error where they can be read, and NaN where they cannot."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+_UNAVAILABLE: ContextVar[frozenset[str]] = ContextVar("unavailable", default=frozenset())
 
 
 class Problem(NamedTuple):
@@ -13,6 +17,31 @@ class Problem(NamedTuple):
 
     rows: Array
     message: str
+
+
+def advice(cause: str, otherwise: str = "", **remedies: str) -> str:
+    """An error message: `cause`, then the remedies that the function being called accepts.
+
+    Each remedy is named after the keyword or form that it needs. `otherwise` stands in for them
+    if none is left.
+    """
+    usable = [text for needs, text in remedies.items() if needs not in _UNAVAILABLE.get()]
+    return " ".join([cause, *(usable or [otherwise])]).strip()
+
+
+@contextlib.contextmanager
+def not_advising(*keywords_and_forms: str) -> Iterator[None]:
+    """Decorates a function that lacks these keywords or forms, so that no error suggests them."""
+    token = _UNAVAILABLE.set(_UNAVAILABLE.get().union(keywords_and_forms))
+    try:
+        yield
+    finally:
+        _UNAVAILABLE.reset(token)
+
+
+def skip_rows_advice(cause: str) -> str:
+    """The message for rows that hold no distribution, as padding does."""
+    return advice(cause, "Leave such rows out.", mask="To skip such rows, pass mask=.")
 
 
 def is_concrete(x: Array) -> bool:

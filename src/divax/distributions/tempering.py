@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from jax import Array
 
 from divax.distributions.categorical import Categorical, Counts, Labels, Logits, Probabilities
 from divax.distributions.form import Form, Numbers, real_array
-from divax.distributions.layout import Layout, Shape, with_rank
+from divax.distributions.layout import Layout, Shape
 from divax.distributions.linear import LinearLogits
 from divax.distributions.problems import Problem
 from divax.kernels.tempered import TemperedRows
@@ -17,6 +18,7 @@ from divax.kernels.tempered import TemperedRows
 class _Tempered(Categorical):
     weights: Probabilities | Counts
     temperature: Array
+    event_ranks: ClassVar = {"weights": 1, "temperature": 0}
 
     def __post_init__(self) -> None:
         self._convert()
@@ -42,10 +44,15 @@ def tempered(form: Form, temperature: Numbers, name: str) -> Form:
     if isinstance(temperature, int | float) and temperature == 1:
         return form
     if isinstance(form, Logits | LinearLogits):
-        own, extra = form.option("temperature"), real_array(temperature, "temperature")
-        if own is not None:
-            rank = max(own.ndim, extra.ndim)
-            extra = with_rank(own, rank).astype(float) * with_rank(extra, rank).astype(float)
+        extra = real_array(temperature, "temperature")
+        if form.option("temperature") is not None:
+            own = real_array(form.temperature, "temperature")
+            if own.ndim and extra.ndim and own.ndim != extra.ndim:
+                raise ValueError(
+                    f"temperature has shape {extra.shape}, and {name}'s own has {own.shape}. "
+                    "Give both the same rank, or make one a scalar."
+                )
+            extra = own.astype(float) * extra.astype(float)
         return replace(form, temperature=extra)
     if isinstance(form, Labels) and form.option("smoothing") is None:
         return form

@@ -1,16 +1,18 @@
 """What defines a measure, and the keywords that every measure takes."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from jax import Array
+from jax import Array, lax
 
 from divax.distributions.form import Form, Numbers
 from divax.distributions.problems import Problem
 from divax.kernels.backends import KERNELS
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import RowMeasure
+from divax.kernels.sharding import axis_names
 
 Distribution = Form | Numbers
 Reduction = Literal["none", "sum", "mean"]
@@ -55,6 +57,15 @@ class Options:
         for name, value in vars(self).items():
             if hasattr(value, "aval"):
                 raise TypeError(f"{name} cannot be traced. Pass static_argnames={name!r} to jit.")
+        if isinstance(self.axis, bool) or not hasattr(self.axis, "__index__"):
+            raise TypeError(
+                f"axis must be one integer, not {self.axis!r}. If several axes together are the "
+                "classes, reshape them into one: x.reshape(-1), or x.reshape(len(x), -1)."
+            )
+        vars(self)["axis"] = operator.index(self.axis)
+        for name in ("axis_name", "batch_axis_name"):
+            if isinstance(value := getattr(self, name), list | tuple):
+                vars(self)[name] = tuple(value) or None
         if self.reduction not in get_args(Reduction):
             raise ValueError(
                 f"reduction={self.reduction!r} is unknown. Use 'none' for one value a row, "
@@ -64,4 +75,24 @@ class Options:
             raise ValueError(
                 f"implementation={self.implementation!r} is unknown. "
                 f"Use None for the best, or one of {['xla', *KERNELS]}."
+            )
+        if self.axis_name is not None or self.batch_axis_name is not None:
+            self._check_axis_names()
+
+    def _check_axis_names(self) -> None:
+        for keyword in ("axis_name", "batch_axis_name"):
+            for name in axis_names(getattr(self, keyword)):
+                try:
+                    lax.axis_size(name)
+                except NameError:
+                    raise ValueError(
+                        f"{keyword} names the axis {name!r}, which no enclosing shard_map, pmap or "
+                        f"vmap binds. Use a name that one does, or leave {keyword} unset: under "
+                        "plain jit, sharded arrays need none."
+                    ) from None
+        names = axis_names(self.axis_name) + axis_names(self.batch_axis_name)
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"axis_name and batch_axis_name repeat an axis: {names}. Name each once: in "
+                "axis_name if it splits the classes, in batch_axis_name if it splits the rows."
             )

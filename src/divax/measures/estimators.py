@@ -10,7 +10,10 @@ from jax import Array, lax
 
 from divax.distributions.categorical import Counts
 from divax.distributions.form import Form, Numbers
-from divax.distributions.problems import Problem
+from divax.distributions.host import is_host
+from divax.distributions.pairing import layout_of
+from divax.distributions.precision import read_once
+from divax.distributions.problems import Problem, not_advising
 from divax.kernels.class_axis import AxisName
 from divax.kernels.double_word import horner
 from divax.kernels.row_measure import RowMeasure
@@ -78,6 +81,7 @@ _METHODS = {
 }
 
 
+@not_advising("Bernoulli", "Logits", "pseudocount")
 def estimate_entropy(
     counts: Numbers | Counts,
     method: Literal["miller_madow", "grassberger", "chao_shen"] = "miller_madow",
@@ -112,8 +116,12 @@ def estimate_entropy(
         raise TypeError(
             "counts must be an array of observed counts, or Counts with no pseudocount."
         )
-    x = lax.stop_gradient(form.x)
-    fractional = jnp.any(x % 1 > 0, axis=axis) if jnp.issubdtype(x.dtype, jnp.floating) else 0
-    settings = {"mask": mask, "base": base, "fractional": fractional}
     options = Options(axis, reduction, batch_axis_name=batch_axis_name)
+    layout = layout_of({"counts": form}, options.axis)
+    x = form.x if is_host(form.x) else read_once(lax.stop_gradient(form.x))
+    fractional: Numbers = False
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        with np.errstate(invalid="ignore"):
+            fractional = (x % 1 > 0).any(axis=layout.axis)
+    settings = {"mask": mask, "base": base, "fractional": fractional}
     return evaluate(_METHODS[method], {"counts": form}, options, **settings)[0]

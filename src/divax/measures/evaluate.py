@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from divax.distributions.categorical import Categorical, as_form
 from divax.distributions.form import Numbers, real_array
+from divax.distributions.indexes import check_indexes
 from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
+from divax.distributions.precision import at_most, in_host_precision, read_once
 from divax.distributions.problems import Problem, is_concrete, raise_first
 from divax.kernels.class_axis import long_sum
 from divax.measures.definition import Distribution, Measure, Options
@@ -45,12 +47,27 @@ def evaluate(
         None if base is None else real_array(base, "base"),
     )
     names = tuple(distributions)
+    given = dict(zip(names, arguments.forms, strict=True))
+    check_indexes({**given, **arguments.parameters, "mask": arguments.mask}, options.axis)
     results: list[Array]
-    results, any_nan = _compiled(measure, names, options, arguments)
+    results, any_nan = _run(_compiled, measure, names, options, arguments)
     # The engine marks an invalid row with NaN, so valid input never pays for a diagnosis.
     if is_concrete(any_nan) and any_nan:
-        raise_first(_Call(measure, names, options, lax.stop_gradient(arguments)).problems())
+        _run(_diagnose, measure, names, options, arguments)
     return results
+
+
+def _run(
+    step: Callable[..., Any],
+    measure: Measure,
+    names: tuple[str, ...],
+    options: Options,
+    arguments: _Arguments,
+) -> Any:
+    # A collective cannot leave the enclosing shard_map, so it keeps JAX's precision.
+    local = options.axis_name is None and options.batch_axis_name is None
+    bound = functools.partial(step, measure, names, options)
+    return in_host_precision(bound, arguments) if local else bound(arguments)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -61,13 +78,19 @@ def _compiled(
     return results, functools.reduce(jnp.logical_or, [jnp.isnan(x).any() for x in results])
 
 
+def _diagnose(
+    measure: Measure, names: tuple[str, ...], options: Options, arguments: _Arguments
+) -> None:
+    raise_first(_Call(measure, names, options, lax.stop_gradient(arguments)).problems())
+
+
 class _Call:
     """A call, with its arguments checked and laid out."""
 
     def __init__(
         self, measure: Measure, names: tuple[str, ...], options: Options, arguments: _Arguments
     ) -> None:
-        self.measure, self.options = measure, options
+        self.measure, self.options, arguments = measure, options, read_once(arguments)
         self.forms: Mapping[str, Any] = dict(zip(names, arguments.forms, strict=True))
         check_family(self.forms)
         kind = type(arguments.forms[0])
@@ -87,6 +110,7 @@ class _Call:
             )
         else:
             self.layout = parametric_layout(self.forms, options.axis)
+        self.forms = at_most(self.forms, self.layout.dtype)
         self.parameters = {
             name: self.layout.per_row(value.astype(self.layout.dtype), name)
             for name, value in arguments.parameters.items()
@@ -107,7 +131,8 @@ class _Call:
         if self.mask is not None and self.mask.dtype != bool:
             yield Problem(
                 (self.mask != 0) & (self.mask != 1),
-                "mask must hold booleans, or 0 and 1. To weight rows, multiply the result.",
+                "mask must hold booleans, or 0 and 1. For an additive mask, pass mask=(mask == 0). "
+                "To weight rows, multiply the result.",
             )
 
     def _in_kept_rows(self, rows: Array) -> Array:

@@ -1,0 +1,125 @@
+"""Reads lists, NumPy arrays and pandas objects without losing what JAX would drop."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# On CPU, JAX reads a buffer with this alignment in place.
+_ALIGNMENT = 64
+
+
+class IndexedArray(np.ndarray):
+    """The values of a pandas object, and its index along each axis (`None` where it has none)."""
+
+    indexes: tuple[Any, ...] = ()
+
+
+def indexes_of(x: object) -> tuple[Any, ...]:
+    """The pandas index of each axis of `x`, or `()` if it did not come from pandas."""
+    if isinstance(x, IndexedArray):
+        return x.indexes
+    return tuple(x.axes) if hasattr(x, "iloc") and hasattr(x, "axes") else ()
+
+
+def with_indexes(x: Any, indexes: tuple[Any, ...]) -> Any:
+    """The NumPy array `x`, carrying these pandas indexes."""
+    if indexes:
+        x = x.view(IndexedArray)
+        x.indexes = indexes
+    return x
+
+
+def check_same_index(first: Any, second: Any, names: str) -> None:
+    """Raises if pandas would pair the entries differently from divax, which goes by position."""
+    if not first.equals(second):
+        raise ValueError(
+            f"{names} have different pandas indexes, and divax pairs entries by position. To pair "
+            "them by label, align them first, as in a, b = a.align(b, fill_value=0). If they are "
+            "in the right order already, pass .to_numpy()."
+        )
+
+
+def is_host(x: object) -> bool:
+    """Whether `x` is a NumPy array or scalar."""
+    return isinstance(x, np.ndarray | np.generic)
+
+
+def host_array(value: Any, name: str) -> np.ndarray:
+    """`value` as a NumPy array of real numbers, in its own precision."""
+    parts = jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+    parts = [part for part in parts if type(part) not in (float, int)]
+    if any(np.ma.is_masked(part) for part in parts):
+        raise TypeError(
+            f"{name} is a NumPy masked array, whose mask JAX would ignore. To remove classes, pass "
+            ".filled(0) for counts and .filled(-np.inf) for logits; to remove rows, select the "
+            "others first."
+        )
+    try:
+        x = np.asarray(value)
+        if x.dtype == object and all(isinstance(item, numbers.Real) for item in x.flat):
+            x = x.astype(np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _not_numbers(value, name) from error
+    if x.dtype.kind == "c":
+        raise complex_error(name)
+    if x.dtype.kind not in "biuf" and not (x.dtype.kind == "V" and _is_jax_number(x.dtype)):
+        raise _not_numbers(value, name)
+    if x.dtype == np.longdouble:
+        x = x.astype(np.float64)
+    elif not x.dtype.isnative:
+        x = x.astype(x.dtype.newbyteorder())
+
+    stacked = [indexes for part in parts if (indexes := indexes_of(part))]
+    for other in stacked[1:]:
+        for first, second in zip(stacked[0], other, strict=False):
+            check_same_index(first, second, f"The items of {name}")
+    indexes = (None,) * (x.ndim - len(stacked[0])) + stacked[0] if stacked else ()
+    return with_indexes(x, indexes)
+
+
+def _is_jax_number(dtype: np.dtype) -> bool:
+    """True for bfloat16 and the like, which NumPy sees as raw bytes."""
+    return bool(jnp.issubdtype(dtype, jnp.number))
+
+
+def complex_error(name: str) -> TypeError:
+    """The error for an argument that is complex."""
+    return TypeError(f"{name} is complex. Pass real numbers, such as abs({name}) ** 2.")
+
+
+def _not_numbers(value: Any, name: str) -> TypeError:
+    library, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    if library == "divax":
+        remedy = "Pass the array that it holds."
+    elif any(hasattr(value, method) for method in ("log_prob", "logpdf", "logpmf")):
+        remedy = (
+            f"divax does not read {library}'s distributions. Pass the parameters, as in "
+            "divax.Logits(d.logits) or divax.Normal(loc, scale)."
+        )
+    elif library == "torch":
+        remedy = "Convert it with .detach().cpu().float().numpy()."
+    elif hasattr(value, "toarray"):
+        remedy = "Convert it with .toarray()."
+    elif isinstance(value, list | tuple) or hasattr(value, "__array__"):
+        remedy = "Every entry must be a number, and every row must have the same length."
+    else:
+        remedy = "Pass a JAX or NumPy array, or a list."
+    return TypeError(f"{name} must be an array of numbers, not {kind}. {remedy}")
+
+
+def fits(integers: np.ndarray, dtype: Any) -> bool:
+    """Whether `dtype` holds all of these integers."""
+    limits = np.iinfo(dtype)
+    return limits.min <= int(integers.min(initial=0)) and int(integers.max(initial=0)) <= limits.max
+
+
+def snapshot(x: np.ndarray) -> np.ndarray:
+    """A read-only copy, which later writes to the user's buffer cannot change."""
+    memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
+    copy[...] = x
+    copy.flags.writeable = False
+    return with_indexes(copy, indexes_of(x))
