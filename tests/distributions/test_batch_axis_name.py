@@ -88,7 +88,7 @@ def test_global_mean_and_its_gradient(name, way):
 
     value, gradient = jax.value_and_grad(lambda w: textbook(w, X, Y)[KEEP].mean())(W)
     results = WAYS[way](step)(X, Y, KEEP)
-    for actual, expected in zip(results, (value, value * KEEP.sum(), gradient), strict=True):
+    for actual, expected in zip(results, (value, value * float(KEEP.sum()), gradient), strict=True):
         assert_allclose(actual, [expected] * 2, rtol=1e-4, atol=1e-6)
 
 
@@ -154,11 +154,16 @@ def test_an_unbound_name(keyword):
     def entropy(z, name):
         return dx.entropy(dx.Logits(z), reduction="mean", **{keyword: name})
 
-    run = functools.partial(jax.vmap, axis_name="x", in_axes=(0, None))(entropy)
-    for call in (lambda: entropy(W, "x"), lambda: run(W, "z")):
+    def split(name):
+        step = functools.partial(entropy, name=name)
+        return jax.shard_map(step, mesh=make_mesh(AxisType.Auto), in_specs=P("x"), out_specs=P())
+
+    for call in (lambda: entropy(W, "x"), lambda: jax.jit(split("z"))(X)):
         with pytest.raises(ValueError, match=f"^{keyword} names the axis '.', which no"):
             call()
-    assert np.isfinite(run(W, "x")).all()
+    assert_allclose(
+        jax.jit(split("x"))(np.zeros(2, np.float32)), np.log(2) * (keyword == "axis_name")
+    )
     assert np.isfinite(entropy(W, None))
 
 

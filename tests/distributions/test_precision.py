@@ -83,7 +83,7 @@ def test_a_cast_down_and_up_stays_in_the_cuda_program():
     def kl(x):
         return dx.kl_divergence(dx.Logits(x), dx.Logits(x.astype(jnp.bfloat16)))
 
-    text = jax.jit(kl).trace(Z).lower(lowering_platforms=["cuda"]).as_text()
+    text = jax.jit(kl).trace(Z).lower(lowering_platforms=("cuda",)).as_text()
     assert any("optimization_barrier" in line and "4x6xbf16" in line for line in text.splitlines())
 
 
@@ -172,8 +172,10 @@ def test_host_numbers_are_exact_inside_other_transforms():
     split = jax.shard_map(scaled, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     for function in (jax.jit(scaled), jax.vmap(jax.grad(scaled)), jax.jit(split)):
         assert_allclose(function(ones), [expected] * 2, rtol=1e-6)
+    with jax.set_mesh(mesh):
+        assert_allclose(jax.jit(split)(ones), [expected] * 2, rtol=1e-6)
     with jax.set_mesh(make_mesh(AxisType.Explicit)):
-        assert_allclose(jax.jit(scaled)(1.0), expected, rtol=1e-6)
+        assert_allclose([scaled(1.0), jax.jit(scaled)(1.0)], expected, rtol=1e-6)
 
 
 def test_invalid_host_numbers_that_float32_would_hide():

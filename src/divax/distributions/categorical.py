@@ -342,7 +342,10 @@ class Labels(Categorical):
 
     def kept_rows(self) -> Array | None:
         """Whether each row's label differs from `ignore`, or `None` if that is not set."""
-        return None if self.ignore is None else _differs(self.y, self.ignore)
+        if self.ignore is None:
+            return None
+        broadcast_shapes({"y": self.shape, "ignore": np.shape(self.ignore)}, "arrays of Labels")
+        return _differs(self.y, self.ignore)
 
     @property
     def shape(self) -> Shape:

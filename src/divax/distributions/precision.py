@@ -1,7 +1,8 @@
 """Makes a call read exactly the numbers that it was given, in 16 bits and in 64."""
 
-import contextlib
+import contextvars
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -81,9 +82,14 @@ def in_host_precision(function: Callable[..., Tree], *arguments: Any) -> Tree:
     """
     if not _needs_float64(jax.tree.leaves(arguments)):
         return function(*arguments)
-    has_float64 = jax.default_backend() in _PLATFORMS_WITH_FLOAT64
-    device = contextlib.nullcontext() if has_float64 else jax.default_device("cpu")
-    # An enclosing jit is lowered with x64 off, so nothing may be staged into it.
-    with jax.core.eval_context(), jax.set_mesh(None), jax.enable_x64(True), device:
-        results = function(*arguments)
+
+    def in_float64() -> Tree:
+        has_float64 = jax.default_backend() in _PLATFORMS_WITH_FLOAT64
+        with jax.enable_x64(True), jax.default_device(None if has_float64 else "cpu"):
+            return function(*arguments)
+
+    # An enclosing jit is lowered with x64 off, and an enclosing mesh may be of TPUs. JAX keeps
+    # both for each thread, so a new thread is outside them.
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(contextvars.copy_context().run, in_float64).result()
     return jax.tree.map(_in_32_bits, results)

@@ -59,6 +59,6 @@ def tempered(form: Form, temperature: Numbers, name: str) -> Form:
     if isinstance(form, Probabilities | Counts):
         return _Tempered(form, real_array(temperature, "temperature"))
     raise TypeError(
-        f"{name} as {type(form).__name__} cannot be given a temperature. Build it from logits "
-        "at that temperature, give the other side the same, and pass no temperature here."
+        f"{name} as {type(form).__name__} cannot be given a temperature. Build both sides at that "
+        "temperature, as TopK.from_logits and Logits can, and pass no temperature here."
     )

@@ -110,7 +110,7 @@ class _Call:
             )
         else:
             self.layout = parametric_layout(self.forms, options.axis)
-        self.forms = at_most(self.forms, self.layout.dtype)
+        self.forms = {name: at_most(form, self.layout.dtype) for name, form in self.forms.items()}
         self.parameters = {
             name: self.layout.per_row(value.astype(self.layout.dtype), name)
             for name, value in arguments.parameters.items()
