@@ -187,7 +187,7 @@ def test_invalid_host_numbers_that_float32_would_hide():
 def test_a_platform_without_float64_leaves_it_to_the_cpu():
     forms, expected = ON_THE_HOST["list"]
     other = jax.devices("cpu")[1]
-    with mock.patch.object(jax, "default_backend", lambda: "tpu"), jax.default_device(other):
+    with mock.patch.object(jax, "default_backend", return_value="tpu"), jax.default_device(other):
         actual = dx.kl_divergence(*forms())
     assert_allclose(actual, expected, rtol=1e-6)
     assert actual.devices() == {other}

@@ -37,7 +37,7 @@ def real_array(value: Numbers, name: str) -> Array:
         x = value if isinstance(value, Array | jax.ShapeDtypeStruct) else jnp.asarray(value)
         if jnp.issubdtype(x.dtype, jnp.complexfloating):
             raise complex_error(name)
-        return cast(Array, x)
+        return x
     if isinstance(value, int | float) and not is_host(value) and jax.enable_x64.value:
         return jnp.asarray(value)  # Weakly typed, so that it does not promote float32.
     host = host_array(value, name)

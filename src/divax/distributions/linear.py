@@ -65,8 +65,8 @@ class LinearLogits(Categorical):
             )
         if self.bias is not None and self.bias.shape != weight[1:]:
             raise ValueError(
-                f"LinearLogits' bias has shape {self.bias.shape}, not {weight[1:]}. Give one number "
-                "a class, as bias.reshape(-1) does for a row vector."
+                f"LinearLogits' bias has shape {self.bias.shape}, not {weight[1:]}. Give one "
+                "number a class, as bias.reshape(-1) does for a row vector."
             )
         return (*hidden[:-1], weight[1])
 
