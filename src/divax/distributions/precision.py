@@ -52,8 +52,9 @@ def stop_gradient(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x if is_host(x) else lax.stop_gradient(x), tree)
 
 
-def _needs_float64(leaves: list[Any]) -> bool:
-    """Whether these are all host values, some of which float32 would round."""
+def needs_float64(tree: Any) -> bool:
+    """Whether `tree` holds only host values, some of which float32 would round."""
+    leaves = jax.tree.leaves(tree)
     if jax.enable_x64.value or any(isinstance(leaf, Array) for leaf in leaves):
         return False
     arrays = [leaf for leaf in leaves if is_host(leaf)]
@@ -80,7 +81,7 @@ def in_host_precision(function: Callable[..., Tree], *arguments: Any) -> Tree:
     x64 on, and only its results are rounded. It runs at once, even under `jit`, so it must not
     close over a tracer. Pass what `real_array` and `as_form` return, and not lists.
     """
-    if not _needs_float64(jax.tree.leaves(arguments)):
+    if not needs_float64(arguments):
         return function(*arguments)
 
     def in_float64() -> Tree:
