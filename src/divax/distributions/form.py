@@ -33,11 +33,12 @@ def real_array(value: Numbers, name: str) -> Array:
     Host data stays in NumPy, which stands in for a JAX array here, so that float64 survives until
     the call. Most `jnp` and `lax` functions would round it: see `in_host_precision`.
     """
-    if is_jax(value):
-        x = value if isinstance(value, Array | jax.ShapeDtypeStruct) else jnp.asarray(value)
-        if jnp.issubdtype(x.dtype, jnp.complexfloating):
+    if isinstance(value, Array | jax.ShapeDtypeStruct):
+        if value.dtype in (np.complex64, np.complex128):
             raise complex_error(name)
-        return x
+        return cast(Array, value)
+    if is_jax(value):
+        return real_array(jnp.asarray(value), name)
     if isinstance(value, int | float) and not is_host(value) and jax.enable_x64.value:
         return jnp.asarray(value)  # Weakly typed, so that it does not promote float32.
     host = host_array(value, name)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from jax import Array, lax
 
 from divax.distributions.categorical import Categorical, as_form
 from divax.distributions.form import Numbers, real_array
+from divax.distributions.host import IndexedArray
 from divax.distributions.indexes import check_indexes
 from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
-from divax.distributions.precision import at_most, in_host_precision, read_once
+from divax.distributions.precision import at_most, in_host_precision, needs_float64, read_once
 from divax.distributions.problems import Problem, is_concrete, raise_first
 from divax.kernels.class_axis import long_sum
 from divax.measures.definition import Distribution, Measure, Options
@@ -47,27 +49,21 @@ def evaluate(
         None if base is None else real_array(base, "base"),
     )
     names = tuple(distributions)
-    given = dict(zip(names, arguments.forms, strict=True))
-    check_indexes({**given, **arguments.parameters, "mask": arguments.mask}, options.axis)
-    results: list[Array]
-    results, any_nan = _run(_compiled, measure, names, options, arguments)
-    # The engine marks an invalid row with NaN, so valid input never pays for a diagnosis.
-    if is_concrete(any_nan) and any_nan:
-        _run(_diagnose, measure, names, options, arguments)
-    return results
-
-
-def _run(
-    step: Callable[..., Any],
-    measure: Measure,
-    names: tuple[str, ...],
-    options: Options,
-    arguments: _Arguments,
-) -> Any:
+    leaves = jax.tree.leaves(arguments)
+    if IndexedArray in map(type, leaves):
+        given = dict(zip(names, arguments.forms, strict=True))
+        check_indexes({**given, **arguments.parameters, "mask": arguments.mask}, options.axis)
     # A collective cannot leave the enclosing shard_map, so it keeps JAX's precision.
     local = options.axis_name is None and options.batch_axis_name is None
-    bound = functools.partial(step, measure, names, options)
-    return in_host_precision(bound, arguments) if local else bound(arguments)
+    run: Callable[..., Any] = (
+        in_host_precision if local and needs_float64(leaves) else operator.call
+    )
+    results: list[Array]
+    results, any_nan = run(_compiled, measure, names, options, arguments)
+    # The engine marks an invalid row with NaN, so valid input never pays for a diagnosis.
+    if is_concrete(any_nan) and any_nan:
+        run(_diagnose, measure, names, options, arguments)
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
