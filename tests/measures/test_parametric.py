@@ -1,5 +1,7 @@
 """Bernoulli, normal, beta and Dirichlet distributions, against their textbook forms in mpmath."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -87,20 +89,28 @@ def test_normal_at_the_optimum():
     np.testing.assert_allclose(jax.hessian(kl)(x).reshape(4, 4), expected, rtol=1e-5)
 
 
+def covariance(form):
+    matrix = np.longdouble(form.scale_tril if form.covariance is None else form.covariance)
+    return matrix @ matrix.T if form.covariance is None else matrix
+
+
+def exact_multivariate_cross_entropy(p, q):
+    first, second = np.float64(covariance(p)), np.float64(covariance(q))
+    at_mean = scipy.stats.multivariate_normal(np.float64(q.loc), second).logpdf(np.float64(p.loc))
+    return np.trace(np.linalg.solve(second, first)) / 2 - at_mean
+
+
 def exact_multivariate_kl(p, q):
     """In long double, by the eigenvalues of the exactly formed difference."""
-
-    def covariance(form):
-        matrix = np.longdouble(form.scale_tril if form.covariance is None else form.covariance)
-        return matrix @ matrix.T if form.covariance is None else matrix
-
     inverse = np.linalg.inv(np.linalg.cholesky(np.float64(covariance(q))))
     change = np.linalg.eigvalsh(inverse @ np.float64(covariance(p) - covariance(q)) @ inverse.T)
     shift = inverse @ (np.float64(p.loc) - np.float64(q.loc))
     return (np.sum(change - np.log1p(change)) + shift @ shift) / 2
 
 
-@pytest.mark.parametrize("kinds", [("covariance",) * 2, ("scale_tril", "covariance")], ids="-".join)
+@pytest.mark.parametrize(
+    "kinds", list(itertools.product(["scale_tril", "covariance"], repeat=2)), ids="-".join
+)
 def test_multivariate_normal(kinds):
     rng = np.random.default_rng(0)
     first, second = (x @ x.T / 256 for x in rng.standard_normal((2, 64, 256)))
@@ -120,7 +130,7 @@ def test_multivariate_normal(kinds):
         h, ce, kl = dx.decompose(p, q)
         assert kl == pytest.approx(exact_multivariate_kl(p, q), rel=1e-3)
         assert h == pytest.approx(scipy.stats.multivariate_normal(cov=first).entropy(), rel=1e-5)
-        assert ce == pytest.approx(float(h + kl))
+        assert ce == pytest.approx(exact_multivariate_cross_entropy(p, q), rel=1e-4)
     assert dx.kl_divergence(p, p) == 0
 
 

@@ -1,5 +1,6 @@
 """Distributions given by a few parameters."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,16 +9,21 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.distributions.categorical import Categorical, is_negative
+from divax.distributions.categorical import Categorical
 from divax.distributions.form import Form
 from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.problems import Problem
-from divax.kernels.double_word import is_nonzero
+from divax.kernels.ratio import exponent_of, is_from_zero_to, is_positive, ldexp
 from divax.kernels.rows import BinaryRows, LogitRows, Rows
+from divax.kernels.triangular import cholesky, diagonal
 
 
 class Parametric(Form, ABC):
-    """A form whose measures have closed formulas."""
+    """A form whose measures have closed formulas.
+
+    Like the engine, the formulas themselves give NaN for an invalid row. The reason is looked for
+    only after an eager call has found one.
+    """
 
     @property
     def event_size(self) -> int | None:
@@ -66,7 +72,8 @@ class Parametric(Form, ABC):
 
 
 def _not_positive(x: Array) -> Array:
-    return is_negative(x) | ~is_nonzero(x) | (x == jnp.inf)
+    """A NaN is passed on, and is no error."""
+    return ~is_positive(x) & ~jnp.isnan(x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +108,21 @@ class Bernoulli(Categorical):
     def shape(self) -> Shape:
         return (*self.arrays[0].shape, 2)
 
-    def rows(self, layout: Layout) -> Rows:
+    @property
+    def valid(self) -> Array:
+        """Which elements of an arranged form are distributions."""
+        if self.probs is None:
+            return ~jnp.isnan(self.logits)
+        return is_from_zero_to(self.probs, 1)
+
+    def arranged(self, layout: Layout, keep: Array | None = None) -> Self:
+        """In the layout's rank and dtype, with valid parameters in the masked rows."""
         x = with_rank(self.arrays[0].astype(layout.dtype), len(layout.batch))
+        x = x if keep is None else jnp.where(keep[..., 0], x, 0.5)
+        return self.with_fields({"logits" if self.probs is None else "probs": x})
+
+    def rows(self, layout: Layout) -> Rows:
+        (x,) = self.arranged(layout).arrays
         if self.probs is not None:
             return BinaryRows(jnp.stack([1 - x, x], axis=-1))
         # The likelier outcome gets the logit 0, so that +inf needs no special case.
@@ -110,9 +130,9 @@ class Bernoulli(Categorical):
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         if self.probs is not None:
-            x = with_rank(self.probs.astype(layout.dtype), len(layout.batch))[..., None]
+            form = self.arranged(layout)
             yield Problem(
-                is_negative(x) | (x > 1),
+                (~form.valid & ~jnp.isnan(form.probs))[..., None],
                 f"{name}'s probs must be from 0 to 1. If they are log-odds, pass logits= instead.",
             )
 
@@ -137,6 +157,11 @@ class Normal(Parametric):
     def __post_init__(self) -> None:
         self._convert("loc", "scale")
 
+    @property
+    def valid(self) -> Array:
+        """Which elements of an arranged form are distributions."""
+        return is_positive(self.scale) & jnp.isfinite(self.loc)
+
     def invalid(self, name: str) -> Iterator[Problem]:
         yield Problem(
             _not_positive(self.scale),
@@ -152,7 +177,8 @@ class MultivariateNormal(Parametric):
     Args:
         loc: The means, of shape `(..., d)`.
         scale_tril: Lower-triangular Cholesky factors with a positive diagonal, `(..., d, d)`.
-        covariance: Symmetric positive definite matrices, `(..., d, d)`.
+        covariance: Symmetric positive definite matrices, `(..., d, d)`. One that is singular to
+            within rounding is invalid.
 
     Examples:
         >>> p = dx.MultivariateNormal([1.0, 1.0], covariance=jnp.eye(2))
@@ -170,35 +196,71 @@ class MultivariateNormal(Parametric):
             raise TypeError("MultivariateNormal needs exactly one of scale_tril= and covariance=.")
         self._convert("loc", "scale_tril", "covariance")
 
+    def _balanced(self) -> tuple[Array, Array]:
+        """The covariance with variances from 1 to 4, and the power of two that was each unit."""
+        unit = exponent_of(diagonal(self.covariance))[..., None] >> 1
+        return ldexp(self.covariance, -unit - unit.mT), unit
+
     @property
     def factor(self) -> Array:
         """The Cholesky factor of the covariance."""
         if self.covariance is None:
             return jnp.tril(self.scale_tril)
-        return jnp.linalg.cholesky(self.covariance)
+        matrix, unit = self._balanced()
+        return ldexp(cholesky((matrix + matrix.mT) / 2), unit)
+
+    def _is_factor(self) -> Array:
+        matrix = self.scale_tril
+        lower = with_rank(jnp.tri(matrix.shape[-1], dtype=bool), matrix.ndim)
+        fits = jnp.where(lower, jnp.isfinite(matrix), matrix == 0)
+        return fits.all((-2, -1)) & is_positive(diagonal(matrix)).all(-1)
+
+    def _is_lopsided(self) -> Array:
+        matrix, _ = self._balanced()
+        return (abs(matrix - matrix.mT) > 0.01).any((-2, -1))
+
+    def _is_definite(self) -> Array:
+        """Whether the correlation matrix's smallest eigenvalue is clear of rounding.
+
+        Rounding moves a zero eigenvalue by a few eps, to either side, so a singular matrix often
+        has a Cholesky factor. With that much taken off its diagonal, it has none.
+        """
+        matrix, _ = lax.stop_gradient(self)._balanced()
+        size = matrix.shape[-1]
+        margin = (8 + 2 * math.sqrt(size)) * float(jnp.finfo(matrix.dtype).eps)
+        shrink = with_rank(1 - margin * jnp.eye(size, dtype=matrix.dtype), matrix.ndim)
+        return is_positive(diagonal(cholesky((matrix + matrix.mT) / 2 * shrink))).all(-1)
+
+    @property
+    def valid(self) -> Array:
+        """Which rows of an arranged form are distributions."""
+        finite = jnp.isfinite(self.loc).all(-1)
+        if self.covariance is None:
+            return finite & self._is_factor()
+        return finite & ~self._is_lopsided() & self._is_definite()
 
     def invalid(self, name: str) -> Iterator[Problem]:
         yield Problem(jnp.isinf(self.loc).any(-1), f"{name}'s loc must be finite.")
-        diagonal = jnp.diagonal(self.factor, axis1=-2, axis2=-1)
+        field = "scale_tril" if self.covariance is None else "covariance"
+        matrix = getattr(self, field)
+        yield Problem(jnp.isinf(matrix).any((-2, -1)), f"{name}'s {field} must be finite.")
+        numbers = ~jnp.isnan(matrix).any((-2, -1))
         if self.covariance is None:
             yield Problem(
-                (abs(jnp.triu(self.scale_tril, 1)) > 0).any((-2, -1))
-                | _not_positive(diagonal).any(-1),
+                numbers & ~self._is_factor(),
                 f"{name}'s scale_tril must be lower-triangular with a positive diagonal. "
                 "If it is a covariance, pass it as covariance=.",
             )
             return
-        matrix = self.covariance
-        scales = jnp.sqrt(abs(jnp.diagonal(matrix, axis1=-2, axis2=-1)))
-        lopsided = abs(matrix - matrix.mT) > 0.01 * scales[..., None] * scales[..., None, :]
         yield Problem(
-            lopsided.any((-2, -1)),
+            self._is_lopsided(),
             f"{name}'s covariance is not symmetric. If it is a factor, pass it as scale_tril=.",
         )
         yield Problem(
-            ~(diagonal > 0).all(-1) & ~jnp.isnan(matrix).any((-2, -1)),
-            f"{name}'s covariance is not positive definite. If it is singular, add a little to "
-            "its diagonal.",
+            numbers & ~self._is_definite(),
+            f"{name}'s covariance is not positive definite, or is too near singular for "
+            f"{matrix.dtype} to tell. Add 1e-4 times its largest variance to its diagonal, or pass "
+            "a Cholesky factor as scale_tril=.",
         )
 
 
@@ -220,6 +282,11 @@ class Dirichlet(Parametric):
 
     def __post_init__(self) -> None:
         self._convert("concentration")
+
+    @property
+    def valid(self) -> Array:
+        """Which rows of an arranged form are distributions."""
+        return is_positive(self.concentration).all(-1)
 
     def invalid(self, name: str) -> Iterator[Problem]:
         rows = _not_positive(self.concentration).any(-1)
@@ -245,6 +312,11 @@ class Beta(Parametric):
 
     def __post_init__(self) -> None:
         self._convert("a", "b")
+
+    @property
+    def valid(self) -> Array:
+        """Which elements of an arranged form are distributions."""
+        return is_positive(self.a) & is_positive(self.b)
 
     def invalid(self, name: str) -> Iterator[Problem]:
         rows = _not_positive(self.a) | _not_positive(self.b)

@@ -1,101 +1,206 @@
-"""Closed forms for Dirichlet and beta distributions.
+"""Closed forms for Dirichlet and beta distributions. P has concentrations a, and Q has b.
 
 The textbook forms subtract log-gamma values that grow like x log x. Here log Γ(x) is split
-into x log x - x + h(x). The large parts cancel on paper, or become a categorical KL, and only
-the slowly growing h is left to floating point.
+into x log x - x + h(x). The large parts cancel on paper, or become a categorical KL between the
+means, and only the slowly growing h is left to floating point.
+
+P's largest concentration is held apart from the rest. It may be nearly all of the total a₀,
+and then their terms cancel unless they are taken together. A beta is just that one and one other,
+so it needs no axis of length 2.
 """
 
-import math
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from divax.distributions.parametric import Beta, Dirichlet
-from divax.kernels.class_axis import ClassAxis
-from divax.kernels.differentiable import differentiable_view
-from divax.kernels.double_word import horner
-from divax.kernels.operands import Operands
-from divax.kernels.rows import WeightRows
-from divax.kernels.series import log1p_excess, log_quotient
-from divax.kernels.views import Pair
-
-# Stirling's series holds from here on; smaller arguments are stepped up to it.
-_STEPS = 8
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
-
-
-def _ladder(x: Array) -> Array:
-    """x, x + 1, ... on a new last axis."""
-    return x[..., None] + lax.broadcasted_iota(x.dtype, (1,) * x.ndim + (_STEPS,), x.ndim)
+from divax.kernels.class_axis import long_sum
+from divax.kernels.double_word import two_product
+from divax.kernels.log_gamma import (
+    h,
+    h_gap,
+    h_slope,
+    h_slope_change,
+    small_step,
+    times_h_curvature,
+)
+from divax.kernels.poison import poison
+from divax.kernels.ratio import Ratio, fused_divide, log_quotient, saturate
+from divax.kernels.series import with_value
+from divax.kernels.slopes import Slopes, with_slopes
 
 
-def _stirling(x: Array, derivative: int) -> Array:
-    """The sum in Stirling's series for h, h' or h'', in powers of 1/x² and without its sign."""
-    divisors = [(2 * n * (2 * n - 1), 2 * n, 1)[derivative] for n in range(1, len(_BERNOULLI) + 1)]
-    return horner(jnp.square(1 / x), [b / d for b, d in zip(_BERNOULLI, divisors, strict=True)])
+class _Vector:
+    """A number for each component: `top` for P's largest, and `rest` for the others.
+
+    A Dirichlet's `rest` has the whole last axis, and `others` marks the entries that count.
+    """
+
+    def __init__(self, top: Array, rest: Array, others: Array | None) -> None:
+        self.top, self.rest, self.others = top, rest, others
+
+    def map(self, function: Callable[..., Array], *more: "_Vector") -> "_Vector":
+        top = function(self.top, *(vector.top for vector in more))
+        return _Vector(top, function(self.rest, *(vector.rest for vector in more)), self.others)
+
+    def sum_over_rest(self, x: Array) -> Array:
+        if self.others is None:
+            return x
+        return long_sum(jnp.where(self.others, x, 0), axis=-1, keepdims=True)
+
+    @functools.cached_property
+    def rest_total(self) -> Array:
+        return self.sum_over_rest(self.rest)
+
+    @functools.cached_property
+    def total(self) -> Array:
+        return self.top + self.rest_total
+
+    def slopes(self) -> Slopes:
+        return self.top, self.rest if self.others is None else jnp.where(self.others, self.rest, 0)
 
 
-def _h(x: Array) -> Array:
-    step, far = 1 / _ladder(x), x + _STEPS
-    series = (math.log(2 * math.pi) - jnp.log(far)) / 2 + _stirling(far, 0) / far
-    return series + jnp.sum(log1p_excess(step) + jnp.log1p(step), axis=-1)
+def _vectors(*arrays: Any) -> list[_Vector]:
+    """Each side's vector, from its `top` and `rest`, and then `others`."""
+    *parts, others = arrays
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [_Vector(top, rest, others) for top, rest in pairs]
 
 
-def _h_slope(x: Array) -> Array:
-    step, far = 1 / _ladder(x), x + _STEPS
-    return jnp.sum(step * log1p_excess(step), axis=-1) - (0.5 + _stirling(far, 1) / far) / far
+def _rescaled(a: _Vector, b: _Vector) -> tuple[_Vector, _Vector]:
+    """`a b₀/a₀`, and what b exceeds that by, to full precision where the means are close."""
+    scale = saturate(fused_divide(b.total, a.total))
+    tiny = jnp.finfo(scale.dtype).tiny
+
+    def excess_of(a: Array, b: Array) -> Array:
+        product = two_product(*lax.stop_gradient((scale, a)))
+        return with_value((b - product.hi) - product.lo, b - scale * a)
+
+    # The excesses would sum to 0, but for the rounding of the scale.
+    excess = a.map(excess_of, b)
+    drift = fused_divide(excess.total, a.total)
+    return a.map(lambda a: jnp.maximum(scale * a, tiny)), excess.map(lambda e, a: e - drift * a, a)
 
 
-def _h_curvature(x: Array, change: Array) -> Array:
-    """`change² h''(x)`, from positive terms."""
-    ladder, far = _ladder(x), x + _STEPS
-    series = jnp.square(change / far) * (0.5 + _stirling(far, 2) / far)
-    return series + jnp.sum(jnp.square(change[..., None] / ladder) / (ladder + 1), axis=-1)
+def _kl_of_means(a: _Vector, b: _Vector) -> Array:
+    """b₀ KL(b/b₀ ‖ a/a₀)."""
+    return b.map(lambda *each: Ratio(*each).generalized_kl, *_rescaled(a, b)).total
 
 
-def _h_gap(a: Array, b: Array, change: Array) -> Array:
-    """`h(b) - h(a) - (b - a) h'(a)`; for b near a, as the integral of h'' that it equals."""
-    near = abs(change) < a / 2
-    small = jnp.where(near, change, 0)[..., None]
-    nodes, weights = np.polynomial.legendre.leggauss(6 if a.dtype == jnp.float32 else 12)
-    t, w = (
-        jnp.expand_dims(x.astype(a.dtype), range(a.ndim)) for x in ((nodes + 1) / 2, weights / 2)
+def _slow_cross_entropy(a: _Vector, b: _Vector) -> Array:
+    """Σ log(a/a₀) + Σ h(b) - h(b₀) + Σ (b - 1)(h'(a₀) - h'(a))."""
+    top = h(b.top) + (b.top - 1) * h_slope_change(a.top, a.total, a.rest_total)
+    rest = h(b.rest) + (b.rest - 1) * (h_slope(a.total) - h_slope(a.rest))
+    log_means = a.map(lambda x: Ratio(x, a.total).log)
+    return log_means.total + top + a.sum_over_rest(rest) - h(b.total)
+
+
+def _slopes_in_a(a: _Vector, weights: _Vector, excess: _Vector) -> Slopes:
+    """w₀ ψ'(a₀) - w ψ'(a), where ψ'(x) = 1/x + h''(x) and `excess` is w - a w₀/a₀."""
+    shared = times_h_curvature(weights.total, a.total)
+    return a.map(
+        lambda a, w, e: saturate(shared - times_h_curvature(w, a) - e / a), weights, excess
+    ).slopes()
+
+
+def _slopes_in_b(a: _Vector, b: _Vector) -> Slopes:
+    """ψ(b) - ψ(b₀) - ψ(a) + ψ(a₀), for cross-entropy and KL alike."""
+    change = b.map(jnp.subtract, a)
+    shared = h_slope_change(a.total, b.total, change.total)
+    log_ratio, slow = b.map(log_quotient, *_rescaled(a, b)), a.map(h_slope_change, b, change)
+    return log_ratio.map(lambda x, y: x + (y - shared), slow).slopes()
+
+
+def _cross_entropy_slopes_in_a(a: _Vector, b: _Vector) -> Slopes:
+    # The weights are b - 1. Where that rounds, the excess of the 1s is taken by itself.
+    exact = (b.total < 1 / jnp.finfo(b.top.dtype).eps).astype(b.top.dtype)
+    _, excess = _rescaled(a, b.map(lambda b: b - exact))
+    per_unit = fused_divide(a.map(jnp.ones_like).total, a.total)
+    excess = excess.map(lambda e, a: e - (1 - exact) * (1 - a * per_unit), a)
+    return _slopes_in_a(a, b.map(lambda b: b - 1), excess)
+
+
+def _entropy_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+    (a,) = _vectors(*arrays)
+    per_unit = fused_divide(a.map(jnp.ones_like).total, a.total)
+    return _slopes_in_a(a, a.map(lambda a: a - 1), a.map(lambda a: a * per_unit - 1))
+
+
+@with_slopes(_entropy_slopes)
+def _entropy(*arrays: Any, rowwise: bool) -> Array:
+    (a,) = _vectors(*arrays)
+    return _slow_cross_entropy(a, a)
+
+
+def _cross_entropy_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+    a, b = _vectors(*arrays)
+    return *_cross_entropy_slopes_in_a(a, b), *_slopes_in_b(a, b)
+
+
+@with_slopes(_cross_entropy_slopes)
+def _cross_entropy(*arrays: Any, rowwise: bool) -> Array:
+    a, b = _vectors(*arrays)
+    return _kl_of_means(a, b) + _slow_cross_entropy(a, b)
+
+
+def _kl_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+    a, b = _vectors(*arrays)
+    return *_slopes_in_a(a, b.map(jnp.subtract, a), _rescaled(a, b)[1]), *_slopes_in_b(a, b)
+
+
+@with_slopes(_kl_slopes)
+def _kl(*arrays: Any, rowwise: bool) -> Array:
+    """The KL of the means, plus each component's gap of h, minus that of the totals."""
+    a, b = _vectors(*arrays)
+    change = b.map(jnp.subtract, a)
+    rest = a.sum_over_rest(h_gap(a.rest, b.rest, change.rest))
+
+    # The top's gap minus the totals' is a difference over one step, of the size of the rest. A
+    # step too small to survive rounding is widened about its middle, and the result scaled back.
+    step = jnp.maximum(a.rest_total / a.top, b.rest_total / b.top)
+    width = saturate(jnp.maximum(fused_divide(small_step(step), step), 1))
+    start, end = (
+        h_gap(*(x.top + (0.5 + side * width) * x.rest_total for x in (a, b, change)))
+        for side in (-0.5, 0.5)
     )
-    points = a[..., None] + t * small
-    integral = jnp.sum(w * (1 - t) * _h_curvature(points, small), axis=-1)
-    return jnp.where(near, integral, _h(b) - _h(a) - change * _h_slope(a))
+    total = _kl_of_means(a, b) + rest + (start - end) / width
+    return jnp.where(rest == jnp.inf, rest, jnp.maximum(total, 0))
 
 
-def _concentration(form: Beta | Dirichlet) -> Array:
-    if isinstance(form, Beta):
-        return jnp.stack(jnp.broadcast_arrays(form.a, form.b), axis=-1)
-    return form.concentration
-
-
-def _with_total(x: Array) -> Array:
-    return jnp.concatenate([x, x.sum(-1, keepdims=True)], axis=-1)
-
-
-def _less_last(x: Array) -> Array:
-    return x[..., :-1].sum(-1) - x[..., -1]
+def _apply(formula: Callable[..., Array], *forms: Beta | Dirichlet) -> Array:
+    """Splits each side at P's largest concentration, and runs the formula."""
+    p, parts = forms[0], []
+    if isinstance(p, Beta):
+        first = p.a >= p.b
+        for form in forms:
+            assert isinstance(form, Beta)
+            parts += [jnp.where(first, form.a, form.b), jnp.where(first, form.b, form.a)]
+        value = formula(*parts, None, rowwise=False)
+    else:
+        a = lax.stop_gradient(p.concentration)
+        index = lax.broadcasted_iota(jnp.int32, (1,) * (a.ndim - 1) + a.shape[-1:], a.ndim - 1)
+        largest = jnp.where(a == a.max(-1, keepdims=True), index, 0).max(-1, keepdims=True)
+        for form in forms:
+            assert isinstance(form, Dirichlet)
+            x = form.concentration
+            parts += [jnp.where(index == largest, x, 0).sum(-1, keepdims=True), x]
+        value = formula(*parts, index != largest, rowwise=True)[..., 0]
+    return poison(value, functools.reduce(jnp.logical_and, (form.valid for form in forms)))
 
 
 def dirichlet_entropy(p: Beta | Dirichlet) -> Array:
-    """Log B(a) + (a₀ - d) ψ(a₀) - Σ (a - 1) ψ(a), where a₀ = Σ a."""
-    a = _concentration(p)
-    log_means = log_quotient(a, a.sum(-1, keepdims=True)).sum(-1)
-    both, ones = _with_total(a), _with_total(jnp.ones_like(a))
-    return log_means + _less_last(_h(both) - (both - ones) * _h_slope(both))
+    """Log B(a) - Σ (a - 1)(ψ(a) - ψ(a₀))."""
+    return _apply(_entropy, p)
+
+
+def dirichlet_cross_entropy(p: Beta | Dirichlet, q: Beta | Dirichlet) -> Array:
+    """Log B(b) - Σ (b - 1)(ψ(a) - ψ(a₀))."""
+    return _apply(_cross_entropy, p, q)
 
 
 def dirichlet_kl(p: Beta | Dirichlet, q: Beta | Dirichlet) -> Array:
-    """Log B(b) - log B(a) + Σ (a - b)(ψ(a) - ψ(a₀)), for P with a and Q with b."""
-    a, b = jnp.broadcast_arrays(_concentration(p), _concentration(q))
-    means = differentiable_view(
-        Operands((WeightRows(b), WeightRows(a))), ClassAxis(a.shape[-1]), a.dtype
-    )
-    assert isinstance(means, Pair)
-    gaps = _less_last(_h_gap(_with_total(a), _with_total(b), _with_total(b - a)))
-    total = b.sum(-1) * means.finite_kl[..., 0] + gaps
-    return jnp.where(total < 0, 0, total)
+    """Log B(b) - log B(a) + Σ (a - b)(ψ(a) - ψ(a₀))."""
+    return _apply(_kl, p, q)

@@ -1,100 +1,70 @@
-"""Closed forms for normal distributions."""
+"""Closed forms for normal distributions, with r = σp/σq and z = (μp - μq)/σq.
+
+The formulas take `shift`, which is μp - μq, and `difference`, which is σp - σq if that is known
+better than the rounded scales tell.
+"""
 
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from divax.distributions.parametric import MultivariateNormal, Normal
-from divax.kernels.series import exp_excess, log_quotient
+from divax.distributions.parametric import Normal
+from divax.kernels.poison import poison
+from divax.kernels.ratio import Ratio, divide, reciprocal, relative_excess, saturate
+from divax.kernels.slopes import Slopes, with_slopes
 
 
 def _log_times(scale: Array, constant: float) -> Array:
     """`log(scale * constant)`, accurate where that crosses 0."""
     inverse = scale.dtype.type(1 / constant)
-    return log_quotient(scale, jnp.full_like(scale, inverse)) + math.log(float(inverse) * constant)
+    return Ratio(scale, jnp.full_like(scale, inverse)).log + math.log(float(inverse) * constant)
 
 
-def _entropy(scale: Array) -> Array:
+@with_slopes(lambda scale: [reciprocal(scale)])
+def entropy(scale: Array) -> Array:
+    """log(σ √(2πe))."""
     return _log_times(scale, math.sqrt(2 * math.pi * math.e))
 
 
+def _kl_slopes(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Slopes:
+    z, excess = divide(shift, q_scale), relative_excess(p_scale, q_scale, difference)
+    spread = saturate(excess * (excess + 2))  # r² - 1
+    return divide(z, q_scale), divide(spread, p_scale), -divide(spread + z * z, q_scale)
+
+
+@with_slopes(_kl_slopes)
+def kl(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Array:
+    """(r - 1 - log r) + (r - 1)²/2 + z²/2, of which no term is negative."""
+    ratio, z = Ratio(p_scale, q_scale, difference), divide(shift, q_scale)
+    excess = ratio.excess
+    return ratio.itakura_saito + excess * (excess / 2) + z * (z / 2)
+
+
+def _cross_entropy_slopes(
+    shift: Array, p_scale: Array, q_scale: Array, difference: Array | None
+) -> Slopes:
+    in_shift, _, in_q_scale = _kl_slopes(shift, p_scale, q_scale, difference)
+    return in_shift, divide(divide(p_scale, q_scale), q_scale), in_q_scale
+
+
+@with_slopes(_cross_entropy_slopes)
+def cross_entropy(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Array:
+    """log(σq √(2π)) + r²/2 + z²/2."""
+    r, z = Ratio(p_scale, q_scale).excess + 1, divide(shift, q_scale)
+    return _log_times(q_scale, math.sqrt(2 * math.pi)) + r * (r / 2) + z * (z / 2)
+
+
 def normal_entropy(p: Normal) -> Array:
-    """log(σ √(2πe))."""
-    return _entropy(p.scale) + 0 * p.loc  # The product passes a NaN on.
+    """H(P), elementwise."""
+    return poison(entropy(p.scale) + 0 * p.loc, p.valid)  # The product carries a NaN gradient.
 
 
 def normal_cross_entropy(p: Normal, q: Normal) -> Array:
-    """log(σq √(2π)) + (σp² + (μp - μq)²) / (2 σq²)."""
-    # H + KL keeps the gradient accurate near P, but its two terms cancel when σp is much smaller.
-    spread = jnp.square(p.scale / q.scale) + jnp.square((p.loc - q.loc) / q.scale)
-    value = _log_times(q.scale, math.sqrt(2 * math.pi)) + spread / 2
-    total = normal_entropy(p) + normal_kl(p, q)
-    return jnp.where(abs(jnp.square(p.scale / q.scale) - 1) < 0.5, total, value)
+    """H(P, Q), elementwise."""
+    return poison(cross_entropy(p.loc - q.loc, p.scale, q.scale, None), p.valid & q.valid)
 
 
 def normal_kl(p: Normal, q: Normal) -> Array:
-    """(r - 1 - log r + z²) / 2, where r is the ratio of the variances and z = (μp - μq) / σq."""
-    shift = (p.loc - q.loc) / q.scale
-    return (exp_excess(2 * log_quotient(p.scale, q.scale)) + shift * shift) / 2
-
-
-def _diagonal(matrix: Array) -> Array:
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
-
-
-def _solve(factor: Array, x: Array) -> Array:
-    batch = jnp.broadcast_shapes(factor.shape[:-2], x.shape[:-2])
-    factor, x = (jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (factor, x))
-    return lax.linalg.triangular_solve(factor, x, left_side=True, lower=True)
-
-
-def _covariance(form: MultivariateNormal) -> tuple[Array, Array]:
-    """The covariance as an exact part and a small remainder."""
-    if form.covariance is not None:
-        return form.covariance, jnp.zeros_like(form.covariance)
-    # Rounded to a coarse grid in each row, the factor multiplies without rounding.
-    factor = form.factor
-    norms = jnp.linalg.norm(lax.stop_gradient(factor), axis=-1, keepdims=True)
-    unit = jnp.ldexp(jnp.ones_like(norms), jnp.frexp(norms)[1] - jnp.finfo(factor.dtype).nmant // 2)
-    head = jnp.round(lax.stop_gradient(factor) / unit) * unit
-    tail = factor - head
-
-    def product(a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
-
-    return product(head, head), product(tail, factor) + product(head, tail)
-
-
-def multivariate_entropy(p: MultivariateNormal) -> Array:
-    """The sum of the entropies of the factor's diagonal."""
-    unnoticed = 0 * p.loc.sum(-1) + 0 * p.factor.sum((-2, -1))  # The products pass a NaN on.
-    return _entropy(_diagonal(p.factor)).sum(-1) + unnoticed
-
-
-def multivariate_kl(p: MultivariateNormal, q: MultivariateNormal) -> Array:
-    """KL in coordinates where Q is standard, as a sum of terms that are not negative.
-
-    There P has a Cholesky factor M, and KL is half the sum of the squared shift, the squared
-    entries below M's diagonal, and `m² - 1 - log m²` along it.
-    """
-    p_factor, q_factor = p.factor, q.factor
-    # Two rounded factors lose a small difference, so M then comes from the covariances' own.
-    (p_head, p_tail), (q_head, q_tail) = _covariance(p), _covariance(q)
-    change = _solve(q_factor, _solve(q_factor, (p_head - q_head) + (p_tail - q_tail)).mT)
-    near = jnp.sum(jnp.square(lax.stop_gradient(change)), (-2, -1), keepdims=True) < 0.25
-    change = jnp.where(near, change, 0)
-    identity = jnp.expand_dims(
-        jnp.eye(change.shape[-1], dtype=change.dtype), range(change.ndim - 2)
-    )
-    below = jnp.tril(
-        jnp.where(near, jnp.linalg.cholesky(identity + change), _solve(q_factor, p_factor)), -1
-    )
-    squares = jnp.sum(below * below, axis=-1)
-    log_variance = jnp.where(
-        near[..., 0],
-        jnp.log1p(jnp.where(near[..., 0], _diagonal(change) - squares, 0)),
-        2 * log_quotient(_diagonal(p_factor), _diagonal(q_factor)),
-    )
-    shift = _solve(q_factor, (p.loc - q.loc)[..., None])[..., 0]
-    return jnp.sum(exp_excess(log_variance) + squares + shift * shift, axis=-1) / 2
+    """KL(P‖Q), elementwise."""
+    return poison(kl(p.loc - q.loc, p.scale, q.scale, None), p.valid & q.valid)

@@ -1,20 +1,28 @@
 """Divergences between non-negative arrays as they are, such as power spectra."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from divax.distributions.categorical import is_negative
 from divax.distributions.form import Numbers, real_array
 from divax.distributions.layout import with_rank
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
 from divax.kernels.class_axis import AxisName
-from divax.kernels.double_word import is_nonzero
-from divax.kernels.series import exp_excess, kl_terms, log_quotient
+from divax.kernels.poison import poison
+from divax.kernels.ratio import (
+    Ratio,
+    divide,
+    is_from_zero_to,
+    is_positive,
+    log_quotient,
+    relative_excess,
+)
+from divax.kernels.slopes import Slopes, with_slopes
 from divax.measures.definition import Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 
@@ -27,34 +35,52 @@ class _Signal(Parametric):
     def __post_init__(self) -> None:
         self._convert("power")
 
+    @property
+    def valid(self) -> Array:
+        """Which bins are finite and not negative."""
+        return is_from_zero_to(self.power, float(jnp.finfo(self.power.dtype).max))
+
     def invalid(self, name: str) -> Iterator[Problem]:
         yield Problem(
-            (is_negative(self.power) | (self.power == jnp.inf)).any(-1),
+            (~self.valid & ~jnp.isnan(self.power)).any(-1),
             f"{name} has negative or infinite entries. Pass power, not decibels or a waveform.",
         )
 
 
-def _log_ratio(x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """Where each side sounds, and `log(x/y)` where both do."""
-    in_x, in_y = is_nonzero(x), is_nonzero(y)
-    ratio = log_quotient(jnp.where(in_x & in_y, x, 1), jnp.where(in_x & in_y, y, 1))
-    return in_x, in_y, ratio
+def _generalized_kl_slopes(x: Array, y: Array) -> Slopes:
+    # A silent bin's slope in x is infinite, and is taken as 0.
+    both = is_positive(x) & is_positive(y)
+    return jnp.where(both, log_quotient(x, y), 0), jnp.where(both, -relative_excess(x, y), 1)
 
 
-def _generalized_kl(x: _Signal, y: _Signal) -> list[Array]:
-    in_x, in_y, ratio = _log_ratio(x.power, y.power)
-    total = kl_terms(x.power, y.power, ratio, in_x & in_y)[0].sum(-1)
-    return [total + jnp.where((in_x & ~in_y).any(-1), jnp.inf, 0)]
+@with_slopes(_generalized_kl_slopes)
+def _generalized_kl(x: Array, y: Array) -> Array:
+    return jnp.where(is_positive(x) & ~is_positive(y), jnp.inf, Ratio(x, y).generalized_kl)
 
 
-def _itakura_saito(x: _Signal, y: _Signal) -> list[Array]:
-    in_x, in_y, ratio = _log_ratio(x.power, y.power)
-    total = (exp_excess(ratio) + 0 * x.power + 0 * y.power).sum(-1)  # The products pass a NaN on.
-    return [total + jnp.where((in_x != in_y).any(-1), jnp.inf, 0)]
+def _itakura_saito_slopes(x: Array, y: Array) -> Slopes:
+    both, excess = is_positive(x) & is_positive(y), relative_excess(x, y)
+    return jnp.where(both, divide(excess, x), 0), jnp.where(both, -divide(excess, y), 0)
 
 
-_GENERALIZED_KL = Measure("generalized_kl_divergence", closed_forms={_Signal: _generalized_kl})
-_ITAKURA_SAITO = Measure("itakura_saito_divergence", closed_forms={_Signal: _itakura_saito})
+@with_slopes(_itakura_saito_slopes)
+def _itakura_saito(x: Array, y: Array) -> Array:
+    return jnp.where(is_positive(x) != is_positive(y), jnp.inf, Ratio(x, y).itakura_saito)
+
+
+def _over_bins(term: Callable[[Array, Array], Array], x: _Signal, y: _Signal) -> list[Array]:
+    # An invalid bin spoils the sum, so that checking takes no pass of its own.
+    terms = term(x.power, y.power) + jnp.where(x.valid & y.valid, 0, x.power.dtype.type("nan"))
+    total = terms.sum(-1)
+    return [poison(total, ~jnp.isnan(total))]
+
+
+_GENERALIZED_KL = Measure(
+    "generalized_kl_divergence", closed_forms={_Signal: partial(_over_bins, _generalized_kl)}
+)
+_ITAKURA_SAITO = Measure(
+    "itakura_saito_divergence", closed_forms={_Signal: partial(_over_bins, _itakura_saito)}
+)
 
 
 def _of_signals(

@@ -1,0 +1,99 @@
+"""Closed forms for multivariate normal distributions.
+
+In coordinates where Q is standard, P has the mean z = Lq⁻¹ (μp - μq) and the Cholesky factor
+M = Lq⁻¹ Lp. Cross-entropy and KL are then those of the normals whose scales are the factors'
+diagonals, plus half the squares of z and of the entries below M's diagonal.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from divax.distributions.parametric import MultivariateNormal
+from divax.kernels.poison import poison
+from divax.kernels.ratio import exponent_of, ldexp
+from divax.kernels.series import with_value
+from divax.kernels.triangular import diagonal, matmul, solve
+from divax.measures import normal
+
+# Below this squared distance of M from I, the rounding of a computed factor starts to show.
+_CLOSE = 0.01
+
+
+def _covariance(form: MultivariateNormal, factor: Array, unit: Array) -> tuple[Array, Array]:
+    """The covariance as an exact part and a small remainder, in the units of `factor`."""
+    if form.covariance is not None:
+        return ldexp(form.covariance, -unit - unit.mT), jnp.zeros_like(factor)
+    # Rounded to a coarse grid in each row, the factor multiplies without rounding.
+    norms = jnp.linalg.norm(factor, axis=-1, keepdims=True)
+    grid = exponent_of(norms) + 1 - jnp.finfo(factor.dtype).nmant // 2
+    head = ldexp(jnp.round(ldexp(factor, -grid)), grid)
+    tail = factor - head
+    return matmul(head, head.mT), matmul(tail, factor.mT) + matmul(head, tail.mT)
+
+
+def _from_covariances(
+    p: MultivariateNormal, q: MultivariateNormal, p_factor: Array, q_factor: Array, unit: Array
+) -> Array:
+    """Lq⁻¹ (Σp - Σq) Lp⁻ᵀ, which keeps a difference that two rounded factors lose.
+
+    It is M - M⁻ᵀ, and so equals M below the diagonal and m - 1/m along it.
+    """
+    (p_head, p_tail), (q_head, q_tail) = (
+        _covariance(p, p_factor, unit),
+        _covariance(q, q_factor, unit),
+    )
+    change = (p_head - q_head) + (p_tail - q_tail)
+    return solve(q_factor, solve(p_factor, (change + change.mT) / 2).mT)
+
+
+def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    """Cross-entropy or KL, from its `formula` for one dimension."""
+    p_factor, q_factor = p.factor, q.factor
+    p_scale, q_scale = diagonal(p_factor), diagonal(q_factor)
+    # Each coordinate is measured in a power of two near Q's scale, so nothing under- or overflows.
+    unit = exponent_of(q_scale)[..., None]
+    p_factor, q_factor = ldexp(p_factor, -unit), ldexp(q_factor, -unit)
+    shift = solve(q_factor, ldexp((p.loc - q.loc)[..., None], -unit))[..., 0]
+
+    # Taking a column of Lq off Lp changes only M's diagonal, and keeps what is below it accurate
+    # where the columns are alike.
+    alike = abs(exponent_of(p_scale) - unit[..., 0]) <= 1
+    relative = solve(q_factor, p_factor - jnp.where(alike[..., None, :], q_factor, 0))
+    below, difference = jnp.tril(relative, -1), None
+
+    if p.covariance is not None or q.covariance is not None:
+        close = alike.all(-1) & (jnp.square(relative).sum((-2, -1)) < _CLOSE)
+        held = lax.stop_gradient((p, q, p_factor, q_factor, unit))
+        refined = lax.cond(
+            close.any(),
+            lambda: jnp.where(close[..., None, None], _from_covariances(*held), 0),
+            lambda: jnp.zeros_like(relative),
+        )
+        below = jnp.where(close[..., None, None], with_value(jnp.tril(refined, -1), below), below)
+        half = diagonal(refined) / 2
+        excess = half + half * half / (1 + jnp.sqrt(1 + half * half))  # m - 1
+        difference = jnp.where(close[..., None], excess * q_scale, p_scale - q_scale)
+
+    squares = (below * (below / 2)).sum(-1) + shift * (shift / 2)
+    along = formula(jnp.zeros_like(q_scale), p_scale, q_scale, difference)
+    value, valid = (along + squares).sum(-1), p.valid & q.valid
+    # On valid input, a NaN is a solve that has overflowed.
+    return poison(jnp.where(valid & jnp.isnan(value), jnp.inf, value), valid)
+
+
+def multivariate_entropy(p: MultivariateNormal) -> Array:
+    """The sum of the entropies of the normals whose scales are the factor's diagonal."""
+    value = normal.entropy(diagonal(p.factor)) + 0 * p.loc  # Carries a NaN gradient.
+    return poison(value.sum(-1), p.valid)
+
+
+def multivariate_cross_entropy(p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    """(log det(2π Σq) + ‖M‖² + ‖z‖²) / 2."""
+    return _of_pair(normal.cross_entropy, p, q)
+
+
+def multivariate_kl(p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    """(‖M‖² - d - 2 log det M + ‖z‖²) / 2."""
+    return _of_pair(normal.kl, p, q)
