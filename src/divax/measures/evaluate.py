@@ -124,12 +124,14 @@ class _Call:
 
     def results(self) -> list[Array]:
         """The reduced results."""
-        # The engine checks categorical values as it reads them; all else is checked here.
-        problems = self._keyword_problems() if self.is_categorical else self._all_problems()
-        invalid = [self._in_kept_rows(rows) for rows, _ in problems]
+        # The engine and the closed forms check values as they read them; keywords are checked here.
+        invalid = [self._in_kept_rows(rows) for rows, _ in self._keyword_problems()]
         valid = ~functools.reduce(jnp.logical_or, invalid) if invalid else None
         settings = RowSettings(self.keep, valid, self.parameters, self.base)
-        compute = categorical_values if self.is_categorical else parametric_values
+        # Bernoulli has both. Its closed forms serve unless a kernel or a class axis is asked for.
+        closed = type(next(iter(self.forms.values()))) in self.measure.closed_forms
+        closed &= self.options.implementation in (None, "xla") and self.options.axis_name is None
+        compute = parametric_values if closed else categorical_values
         values = compute(
             self.measure, list(self.forms.values()), self.layout, self.options, settings
         )

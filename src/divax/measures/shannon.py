@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from divax.distributions.form import Form, Numbers
-from divax.distributions.parametric import Beta, Dirichlet, MultivariateNormal, Normal
+from divax.distributions.parametric import Bernoulli, Beta, Dirichlet, MultivariateNormal, Normal
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import Gradient, RowMeasure
 from divax.kernels.views import LOG_RATIO_NEEDS, Pair, Side, View, sides_of
-from divax.measures import dirichlet, normal
+from divax.measures import bernoulli, dirichlet, multivariate_normal, normal
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 
@@ -68,19 +68,26 @@ KL = RowMeasure(
     ),
 )
 
-_Formula = Callable[..., Array]
-
-
-def _by_sum(h: _Formula, kl: _Formula) -> tuple[_Formula, _Formula, _Formula]:
-    return h, lambda p, q: h(p) + kl(p, q), kl
-
-
-# H, CE and KL for each parametric form.
-_CLOSED_FORMS: dict[type, tuple[_Formula, ...]] = {
+_DIRICHLET = (
+    dirichlet.dirichlet_entropy,
+    dirichlet.dirichlet_cross_entropy,
+    dirichlet.dirichlet_kl,
+)
+# H, CE and KL for each form that has closed formulas.
+_CLOSED_FORMS: dict[type, tuple[Callable[..., Array], ...]] = {
+    Bernoulli: (
+        bernoulli.bernoulli_entropy,
+        bernoulli.bernoulli_cross_entropy,
+        bernoulli.bernoulli_kl,
+    ),
     Normal: (normal.normal_entropy, normal.normal_cross_entropy, normal.normal_kl),
-    MultivariateNormal: _by_sum(normal.multivariate_entropy, normal.multivariate_kl),
-    Beta: _by_sum(dirichlet.dirichlet_entropy, dirichlet.dirichlet_kl),
-    Dirichlet: _by_sum(dirichlet.dirichlet_entropy, dirichlet.dirichlet_kl),
+    MultivariateNormal: (
+        multivariate_normal.multivariate_entropy,
+        multivariate_normal.multivariate_cross_entropy,
+        multivariate_normal.multivariate_kl,
+    ),
+    Beta: _DIRICHLET,
+    Dirichlet: _DIRICHLET,
 }
 
 
