@@ -195,7 +195,9 @@ def test_top_k_masks_and_invalid_rows():
     gradient, values = jax.jit(jax.grad(loss, has_aux=True))(z, np.arange(5) < 4)
     assert np.isnan(values).tolist() == np.isnan(gradient).all(-1).tolist() == [0, 1, 1, 1, 0]
     assert (gradient[4] == 0).all()
-    for row, message in enumerate(["repeated", "out of range", "not normalised"], start=1):
+    for row, message in enumerate(
+        ["different log-prob", "out of range", "not normalised"], start=1
+    ):
         with pytest.raises(ValueError, match=message):
             loss(z, np.arange(5) == row)
     with pytest.raises(TypeError, match="p as Labels with q as TopK"):

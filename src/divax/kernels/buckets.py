@@ -25,14 +25,18 @@ _NEAR = 0.1
 
 
 def split_listed(x: Array, indices: Array, axis: ClassAxis, absent: float) -> tuple[Array, Array]:
-    """The entries of `x` at `indices`, and `x` with `absent` in their place."""
+    """The entries of `x` at `indices`, and `x` with `absent` in their place.
+
+    A negative index is an empty slot, whose entry is `absent`.
+    """
     batch = jnp.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
     x, indices = (jnp.broadcast_to(a, (*batch, a.shape[-1])) for a in (x, indices))
     local = indices if axis.name is None else indices - lax.axis_index(axis.name) * axis.size
     local = jnp.where(local < 0, axis.size, local)  # Another shard's; it must not wrap round.
     listed = jnp.take_along_axis(x, local, axis=-1, mode="fill", fill_value=0)
     others = jnp.put_along_axis(x, local, absent, axis=-1, inplace=False, mode="drop")
-    return (listed if axis.name is None else lax.psum(listed, axis.name)), others
+    listed = listed if axis.name is None else lax.psum(listed, axis.name)
+    return jnp.where(indices < 0, absent, listed), others
 
 
 def joined(listed: Array, bucket: Array) -> Array:

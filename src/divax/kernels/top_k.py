@@ -1,6 +1,6 @@
 """Reduces a pair to k listed classes and one bucket for all the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -14,36 +14,33 @@ from divax.kernels.poison import poison
 from divax.kernels.roles import Features
 from divax.kernels.rows import MASKED, SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank
 from divax.kernels.series import with_value
+from divax.kernels.slots import Slots, distinct_slots
 from divax.kernels.views import Side
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TopKRows:
-    """Normalised log-probabilities of some classes, and that of the rest if it is known."""
+    """Normalised log-probabilities of some classes; that of the rest, and their count, if known."""
 
     log_probs: Features
     indices: Features
     log_tail: Array | None
+    classes: int | None = field(metadata={"static": True})
 
-    def repeats(self) -> Array:
-        """The rows that list a class twice."""
-        ordered = jnp.sort(self.indices.array, axis=-1)
-        return jnp.any(ordered[..., 1:] == ordered[..., :-1], axis=-1, keepdims=True)
+    def slots(self, dtype: np.dtype) -> Slots:
+        """Each listed class once."""
+        return distinct_slots(self.log_probs.array.astype(dtype), self.indices.array)
 
-    def misses_one(self) -> Array:
-        """The rows whose mass is above 1, or with a given tail is not 1."""
-        logs = self.log_probs.array.astype(jnp.float32)
-        mass = jnp.sum(jnp.exp(logs), axis=-1, keepdims=True)
-        if self.log_tail is None:
-            return mass > 1 + SUM_TOLERANCE
-        return abs(mass + jnp.exp(self.log_tail.astype(jnp.float32)) - 1) > SUM_TOLERANCE
-
-    def out_of_range(self, classes: int | None) -> Array:
-        """The rows that list a class that does not exist."""
-        indices = self.indices.array
-        beyond = indices < 0 if classes is None else (indices < 0) | (indices >= classes)
-        return jnp.any(beyond, axis=-1, keepdims=True)
+    def class_count(self, of_partner: int | None) -> int | None:
+        """The number of classes, given that of the other side if there is one."""
+        if of_partner and self.classes and of_partner != self.classes:
+            raise ValueError(
+                f"The TopK has {self.classes} classes and the other side has {of_partner}; they "
+                "must have the same. If one vocabulary is padded, cut its logits down to the real "
+                f"one, as logits[..., :{min(self.classes, of_partner)}]."
+            )
+        return of_partner or self.classes
 
 
 def log_sum_exp(x: Array, axis: ClassAxis) -> Array:
@@ -56,6 +53,12 @@ def log_sum_exp(x: Array, axis: ClassAxis) -> Array:
 
 def _log_share(log_weights: Array) -> Array:
     return jax.nn.log_softmax(log_weights)[..., -1:]
+
+
+def _finite_rows(logits: Array, low: Array) -> LogitRows:
+    """Rows with `where` in place of -inf, at which `debug_infs` would stop a gradient."""
+    present = logits != -jnp.inf
+    return LogitRows(jnp.where(present, logits, 0), where=present, low=low)
 
 
 def _coarse(
@@ -75,7 +78,7 @@ def _coarse(
         rounded = dw.DoubleWord(lax.stop_gradient(coarse), jnp.zeros_like(coarse))
         valid = rows.valid(side.top, side.top, axis)
         low = lost_to_rounding(side, rounded, indices, partner)
-        return LogitRows(poison(coarse, valid), low=low), _log_share(rounded.hi)
+        return _finite_rows(poison(coarse, valid), low), _log_share(rounded.hi)
     listed, others = split_listed(
         values if rows.option is None else values + rows.option, indices, axis, 0
     )
@@ -120,14 +123,18 @@ def coarsen(
     """`sides`, of which one is `TopKRows`, over k + 1 classes."""
     (top_k,) = (side for side in sides if isinstance(side, TopKRows))
     others = [side for side in sides if not isinstance(side, TopKRows)]
-    indices, given = top_k.indices.array, top_k.log_probs.array
-    log_probs = given.astype(dtype) if keep is None else jnp.where(keep, given.astype(dtype), -1)
-    invalid = top_k.repeats() | top_k.out_of_range(axis.total_size if others else None)
-    invalid |= top_k.misses_one()
+    # Checked here because only `axis` knows the whole count when the classes are sharded.
+    classes = top_k.class_count(axis.total_size if others else None)
+    slots, given = top_k.slots(dtype), top_k.log_probs.array
+    indices = slots.indices
+    log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
+    invalid = slots.conflicting | slots.out_of_range(classes) | slots.misses_one(top_k.log_tail)
     if top_k.log_tail is None:
+        invalid |= slots.leaves_too_much(classes)
         tail, log_tail, tail_low = _inferred_tail(log_probs)
     else:
-        log_tail, tail_low = top_k.log_tail, jnp.zeros_like(log_probs[..., :1])
+        log_tail = top_k.log_tail if keep is None else jnp.where(keep, top_k.log_tail, -1)
+        tail_low = jnp.zeros_like(log_probs[..., :1])
 
     coarse = None
     if others:
@@ -136,14 +143,14 @@ def coarsen(
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
-            limit = SUM_TOLERANCE if indices.shape[-1] == axis.total_size else rounding
+            limit = jnp.where(slots.count == axis.total_size, SUM_TOLERANCE, rounding)
             log_tail = jnp.where((log_bucket < MASKED) & (tail <= limit), -jnp.inf, log_tail)
             if top_k is sides[1]:
                 log_tail, tail_low = _at_least_hidden(
                     log_tail, tail_low, log_bucket, log_probs, given.dtype
                 )
-    listed = LogitRows(
+    listed = _finite_rows(
         poison(joined(log_probs, log_tail), ~invalid if keep is None else ~(invalid & keep)),
-        low=joined(jnp.zeros_like(log_probs), tail_low),
+        joined(jnp.zeros_like(log_probs), tail_low),
     )
     return tuple(listed if side is top_k or coarse is None else coarse for side in sides)

@@ -1,0 +1,77 @@
+"""Cleans a top-k list as inference servers give it, and finds the rows that cannot be one."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.rows import SUM_TOLERANCE
+
+# Up to this many slots, comparing every pair of them takes the place of a sort.
+_FEW_SLOTS = 32
+# Indices are int32, so this bounds a class count that nobody has given.
+_MOST_CLASSES = 2**31
+# The relative rounding of a log-probability that has ever been stored as bfloat16.
+_LOG_ROUNDING = 2**-7
+
+
+class Slots(NamedTuple):
+    """Each listed class once, in any order. An empty slot has index -1 and log-probability -inf.
+
+    `conflicting` marks the rows that gave one class two different log-probabilities.
+    """
+
+    log_probs: Array
+    indices: Array
+    conflicting: Array
+
+    @property
+    def count(self) -> Array:
+        """The number of listed classes in each row."""
+        return jnp.sum(self.indices >= 0, axis=-1, keepdims=True, dtype=jnp.int32)
+
+    @property
+    def mass(self) -> Array:
+        """The probability of the listed classes."""
+        return jnp.sum(jnp.exp(self.log_probs), axis=-1, keepdims=True)
+
+    def out_of_range(self, classes: int | None) -> Array:
+        """The rows that list a class that does not exist."""
+        return jnp.any(self.indices > (classes or _MOST_CLASSES) - 1, axis=-1, keepdims=True)
+
+    def misses_one(self, log_tail: Array | None) -> Array:
+        """The rows whose mass is above 1, or with a given tail is not 1."""
+        if log_tail is None:
+            return self.mass > 1 + SUM_TOLERANCE
+        return abs(self.mass + jnp.exp(log_tail) - 1) > SUM_TOLERANCE
+
+    def leaves_too_much(self, classes: int | None) -> Array:
+        """The rows with 1 - mass > (unlisted classes) * (largest listed probability).
+
+        No distribution whose likeliest class is listed has such a tail, but logits at a negative
+        offset do. The smallest listed probability would give a tighter bound, and a wrong one:
+        a server lists the sampled token too, however unlikely it was.
+        """
+        largest = jnp.exp(jnp.max(self.log_probs, axis=-1, keepdims=True) * (1 - _LOG_ROUNDING))
+        unlisted = float(classes or _MOST_CLASSES) - self.count.astype(largest.dtype)
+        return (self.count > 0) & (1 - self.mass > unlisted * largest + SUM_TOLERANCE)
+
+
+def distinct_slots(log_probs: Array, indices: Array) -> Slots:
+    """The list with its empty slots in one spelling, and each repeat of a class emptied."""
+    indices = jnp.where((indices < 0) | (log_probs == -jnp.inf), -1, indices)
+    size = indices.shape[-1]
+    if size <= _FEW_SLOTS:
+        earlier = jnp.expand_dims(jnp.tri(size, k=-1, dtype=bool).T, range(indices.ndim - 1))
+        same = earlier & (indices[..., :, None] == indices[..., None, :])
+        repeat = jnp.any(same, axis=-2)
+        differs = jnp.any(same & (log_probs[..., :, None] != log_probs[..., None, :]), axis=-2)
+    else:
+        indices, log_probs = lax.sort((indices, log_probs), num_keys=1)
+        later = ClassAxis(size).index(indices.ndim) > 0
+        repeat = later & (indices == jnp.roll(indices, 1, axis=-1))
+        differs = repeat & (log_probs != jnp.roll(log_probs, 1, axis=-1))
+    conflicting = jnp.any(differs & (indices >= 0), axis=-1, keepdims=True)
+    empty = repeat | (indices < 0)
+    return Slots(jnp.where(empty, -jnp.inf, log_probs), jnp.where(empty, -1, indices), conflicting)
