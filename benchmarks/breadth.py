@@ -1,0 +1,229 @@
+"""Times every public function and form beside its textbook line, and prints the worst first."""
+
+import argparse
+import functools
+import json
+import math
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+# JAX would otherwise take most of a GPU's memory, and leave too little for torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+
+import divax as dx
+from benchmarks.cases import SMALL, Case, all_cases
+from benchmarks.race import (
+    Entrant,
+    Function,
+    Row,
+    installed,
+    jax_entrant,
+    race,
+    to_numpy,
+    torch_entrant,
+)
+
+MODES = ("value", "gradient")
+# The targets for the geometric mean of the speeds, in each mode.
+FROM_LOGITS, WHOLE_TABLE = {"value": 2, "gradient": 2.5}, {"value": 1.5, "gradient": 1.5}
+FIRST_CALL_SECONDS, FIRST_CALL_FACTOR = 0.5, 3
+TEMPORARY_INPUTS = 0.3
+SMALL_CALLS = 200
+# Loose enough for a gradient in bfloat16, and for the line's own rounding on long rows.
+AGREEMENT = 0.02
+
+
+def _with_gradient(loss: Function) -> Function:
+    """The gradient in the last input, and the loss. Of several results, the last is the loss."""
+
+    def both(*inputs: Any) -> Any:
+        def of_last(last: Any) -> tuple[jax.Array, Any]:
+            results = jax.tree.map(lambda x: x.mean(), loss(*inputs[:-1], last))
+            return jax.tree.leaves(results)[-1], results
+
+        gradient, results = jax.grad(of_last, has_aux=True)(inputs[-1])
+        # The last leaf comes first, to be checked: a mean's gradient is 0 for an entropy.
+        return jax.tree.leaves(gradient)[::-1], results
+
+    return both
+
+
+def _host_entrant(function: Function, *inputs: Any) -> Entrant:
+    start = time.perf_counter()
+    function(*inputs)
+    return Entrant(lambda: function(*inputs)[0], compile_seconds=time.perf_counter() - start)
+
+
+def _entrants(case: Case, inputs: list[Any], mode: str, peers: Sequence[str]) -> dict[str, Entrant]:
+    gradient = mode == "gradient"
+    ours = functools.partial(case.ours, reduction="mean" if gradient else "none")
+    lines = {"divax": ours, "textbook": case.textbook}
+    lines |= {name: case.peers[name] for name in peers if name in case.peers}
+    entrants = {}
+    for name, line in lines.items():
+        jax.clear_caches()  # So that each first call traces everything that it uses.
+        if name == "torch":
+            entrants["torch.compile"] = torch_entrant(
+                line, *inputs, gradient=gradient, compiled=True
+            )
+        else:
+            entrant = _host_entrant if case.on_host and name == "divax" else jax_entrant
+            entrants[name] = entrant(_with_gradient(line) if gradient else line, *inputs)
+    return entrants
+
+
+def _check_agreement(case: Case, mode: str, entrants: dict[str, Entrant]) -> None:
+    """Raises unless each entrant computes what the textbook line does."""
+
+    def result(name: str) -> np.ndarray:
+        x = to_numpy(entrants[name].run())
+        return x - x.mean(-1, keepdims=True) if mode == "gradient" and case.renormalises else x
+
+    expected = result("textbook")
+    # torch's entrant returns values in either mode, so its value mode checks it.
+    for name in entrants.keys() - {"textbook", "torch.compile" if mode == "gradient" else ""}:
+        actual = result(name)
+        close = np.linalg.norm(actual - expected) < AGREEMENT * np.linalg.norm(expected)
+        if actual.shape != expected.shape or not close:
+            raise AssertionError(f"{case.title}: the {mode} of {name} is not the textbook line's.")
+
+
+def _repeated(entrant: Entrant, calls: int) -> Entrant:
+    return replace(entrant, run=lambda: [entrant.run() for _ in range(calls)][-1])
+
+
+def measure(case: Case, seed: int, seconds: float, peers: Sequence[str]) -> Iterator[Row]:
+    """One row for each mode. A speed is the rival's time over divax's."""
+    inputs, calls = case.inputs(seed), SMALL_CALLS if case.shape == SMALL else 1
+    input_bytes = max(x.nbytes for x in jax.tree.leaves(inputs))
+    for mode in MODES[: 1 + case.gradient]:
+        entrants = _entrants(case, inputs, mode, peers)
+        _check_agreement(case, mode, entrants)
+        timed = {name: _repeated(entrant, calls) for name, entrant in entrants.items()}
+        ms = {row["entrant"]: row["ms"] / calls for row in race(case.title, timed, seconds)}
+        ours, line = entrants["divax"], entrants["textbook"]
+        memory = [
+            None if x.temporary_bytes is None else x.temporary_bytes / input_bytes
+            for x in (ours, line)
+        ]
+        limited = case.categorical and mode == "gradient" and case.shape != SMALL
+        yield {
+            "case": case.title,
+            "mode": mode,
+            "from_logits": case.from_logits and case.shape != SMALL,
+            "speed": ms["textbook"] / ms["divax"],
+            "floor": case.floor,
+            "ms": ms["divax"],
+            "textbook_ms": ms["textbook"],
+            "peer_speeds": {name: ms[name] / ms["divax"] for name in list(entrants)[2:]},
+            "first_call_s": ours.compile_seconds,
+            "first_call_limit_s": max(FIRST_CALL_SECONDS, FIRST_CALL_FACTOR * line.compile_seconds),
+            "temporary_inputs": memory[0],
+            "textbook_temporary_inputs": memory[1],
+            "temporary_limit": TEMPORARY_INPUTS if limited else None,
+        }
+
+
+def misses(row: Row) -> list[str]:
+    """The targets that a row misses."""
+    missed = {
+        "speed": row["speed"] < row["floor"],
+        "first call": row["first_call_s"] > row["first_call_limit_s"],
+        "memory": (row["temporary_inputs"] or 0) > (row["temporary_limit"] or math.inf),
+    }
+    return [target for target, is_missed in missed.items() if is_missed]
+
+
+def geometric_means(rows: list[Row]) -> Iterator[Row]:
+    """The mean speed of each group in each mode, with its target."""
+    from_logits = [row for row in rows if row["from_logits"]]
+    for group, members, targets in (
+        ("categorical measures from logits", from_logits, FROM_LOGITS),
+        ("whole table", rows, WHOLE_TABLE),
+    ):
+        for mode, target in targets.items():
+            if speeds := [row["speed"] for row in members if row["mode"] == mode]:
+                mean = statistics.geometric_mean(speeds)
+                summary = {"cases": len(speeds), "speed": mean, "target": target}
+                yield {"group": group, "mode": mode, **summary, "met": mean >= target}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_cell(x)}" for name, x in value.items())
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:.3g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _markdown(rows: list[Row]) -> str:
+    columns = [key for key in rows[0] if key not in ("from_logits", "temporary_limit")]
+    header = [[key.replace("_", " ") for key in columns], ["---"] * len(columns)]
+    lines = header + [[_cell(row[key]) for key in columns] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def report(rows: list[Row], setting: dict[str, Any], folder: Path) -> str:
+    """Writes the rows, worst first, and their summary as JSON and Markdown. Returns the text."""
+    rows = sorted(({**row, "misses": misses(row)} for row in rows), key=lambda row: row["speed"])
+    means = list(geometric_means(rows))
+    missed = {
+        target: sum(target in row["misses"] for row in rows)
+        for target in ("speed", "first call", "memory")
+    }
+    results = {"setting": setting, "results": rows, "means": means, "misses": missed}
+    text = (
+        f"{_cell(setting)}\n\nA speed is the rival's time over divax's.\n\n{_markdown(rows)}\n"
+        f"{_markdown(means)}\nMisses among {len(rows)} timings: {_cell(missed)}.\n"
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "breadth.json").write_text(json.dumps(results, indent=1))
+    (folder / "breadth.md").write_text(text, encoding="utf-8")
+    return text
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the chosen cases, and saves the results after each."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.breadth", description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run, by title")
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes and the inputs")
+    parser.add_argument("--seconds", type=float, default=0.3, help="spent on each timing")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' sizes")
+    parser.add_argument("--torch", action="store_true", help="also race torch.compile")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write to")
+    options = parser.parse_args(arguments)
+    cases = [c for c in all_cases(options.seed, options.scale) if re.search(options.only, c.title)]
+    if not cases:
+        parser.error(f"no case's title matches {options.only!r}. Try 'kl_divergence'.")
+    if options.torch and not installed("torch"):
+        parser.error("--torch needs torch for this device. Install it, or leave the flag out.")
+    peers = ["optax", *filter(installed, ["distrax"]), *["torch"] * options.torch]
+    setting = {"device": jax.devices()[0].device_kind, "cores": os.cpu_count()}
+    setting |= {"jax": jax.__version__, "divax": dx.__version__}
+    setting |= {"seed": options.seed, "scale": options.scale}
+
+    # A first call compiles for itself, but does not pay for starting the compilers.
+    jax.config.update("jax_enable_compilation_cache", False)
+    dx.entropy(dx.Logits(np.zeros((3, 3), np.float32))).block_until_ready()
+    rows: list[Row] = []
+    for number, case in enumerate(cases, 1):
+        measured = list(measure(case, options.seed, options.seconds, peers))
+        speeds = _cell({row["mode"]: row["speed"] for row in measured})
+        print(f"{number}/{len(cases)} {case.title}: {speeds}", file=sys.stderr)
+        rows += measured
+        text = report(rows, setting, options.out)
+    print(text, end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,524 @@
+"""The cases of the breadth benchmark: every public function and form, with its rivals."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import divax as dx
+from benchmarks import textbook as tb
+from benchmarks.measures import TASKS
+from benchmarks.race import Function
+
+ELEMENTS = 2_000_000
+SMALL = (256, 10)
+# The least share of the textbook line's speed that a case may have.
+FLOOR, ELEMENTWISE_FLOOR, MATRIX_FLOOR = 0.8, 0.6, 0.5
+ALPHA, TEMPERATURE, SMOOTHING, SOFTCAP = 2.0, 1.7, 0.1, 30.0
+
+Shape = tuple[int, ...]
+Draw = Callable[[np.random.Generator, Shape], Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One computation, as divax and its rivals spell it. Gradients are in the last input.
+
+    Attributes:
+        name: What is computed.
+        draws: For each input, how to draw it at a shape.
+        ours: divax's call. It takes the inputs and `reduction`.
+        textbook: The textbook line, which gives one value a row.
+        floor: The least share of the line's speed that divax may have.
+        from_logits: Whether it counts among the categorical measures from logits.
+        categorical: Whether its gradient is held to the limit on temporary memory.
+        gradient: Whether it is also timed with its gradient.
+        renormalises: Whether divax renormalises Q, which adds a constant to a row's gradient.
+        on_host: Whether `ours` returns NumPy arrays, and so cannot be jitted.
+        peers: The same in optax, distrax and torch.
+        shape: The shape of the main input.
+    """
+
+    name: str
+    draws: tuple[Draw, ...]
+    ours: Function
+    textbook: Function
+    floor: float = FLOOR
+    from_logits: bool = False
+    categorical: bool = False
+    gradient: bool = True
+    renormalises: bool = False
+    on_host: bool = False
+    peers: Mapping[str, Function] = field(default_factory=dict)
+    shape: Shape = ()
+
+    @property
+    def title(self) -> str:
+        """The name and the shape."""
+        return f"{self.name}, {' × '.join(map(str, self.shape))}"
+
+    def inputs(self, seed: int) -> list[Any]:
+        """Easy inputs, on which the textbook line is accurate."""
+        rng = np.random.default_rng(seed)
+        return [jax.device_put(draw(rng, self.shape)) for draw in self.draws]
+
+
+def _logits(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _bfloat16(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return _logits(rng, shape).astype(jnp.bfloat16)
+
+
+def _present(_: np.random.Generator, shape: Shape) -> np.ndarray:
+    """The same three quarters of the classes on both sides, and always the first."""
+    return (np.random.default_rng(0).random(shape) < 0.75) | (np.arange(shape[-1]) == 0)
+
+
+def _masked(fill: float) -> Draw:
+    return lambda rng, shape: np.where(_present(rng, shape), _logits(rng, shape), np.float32(fill))
+
+
+def _positive(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.exp(_logits(rng, shape) / 2)
+
+
+def _probabilities(rng: np.random.Generator, shape: Shape, axis: Any = -1) -> np.ndarray:
+    weights = _positive(rng, shape)
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _chances(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return 1 / (1 + _positive(rng, shape))
+
+
+def _log_chances(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.log(_chances(rng, shape))
+
+
+def _counts(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(1, 100, shape, np.int32)
+
+
+def _labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(0, shape[-1], shape[:-1], np.int32)
+
+
+def _top_k(rng: np.random.Generator, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    log_p = np.log(_probabilities(rng, shape))
+    indices = np.argsort(-log_p)[:, : min(32, shape[-1] // 2)].astype(np.int32)
+    return np.take_along_axis(log_p, indices, -1), indices
+
+
+def _head(rng: np.random.Generator, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    rows, features, classes = shape
+    return _logits(rng, (rows, features)), _logits(rng, (features, classes)) / features**0.5
+
+
+def _gaussians(rng: np.random.Generator, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    below = np.tril(_logits(rng, shape), -1) / shape[-1]
+    diagonal = _positive(rng, shape) * np.eye(shape[-1], dtype=np.float32)
+    return _logits(rng, shape[:-1]), below + diagonal
+
+
+def _both(first: Draw, second: Draw) -> Draw:
+    return lambda rng, shape: (first(rng, shape), second(rng, shape))
+
+
+def _of(measure: Function, form: Function, *parameters: Any) -> Function:
+    """`measure`, with each input wrapped in `form`."""
+    return lambda *inputs, **keywords: measure(*map(form, inputs), *parameters, **keywords)
+
+
+def _peers(task: str) -> dict[str, Function]:
+    lines = {name: getattr(TASKS[task], name) for name in ("optax", "distrax", "torch")}
+    return {name: line for name, line in lines.items() if line}
+
+
+def _distrax_kl(family: str) -> dict[str, Function]:
+    def kl(*sides: Any) -> jax.Array:
+        import distrax
+
+        p, q = (getattr(distrax, family)(*jax.tree.leaves(side)) for side in sides)
+        return p.kl_divergence(q)
+
+    return {"distrax": kl}
+
+
+def _triangular(r: jax.Array) -> jax.Array:
+    return (r - 1) ** 2 / (r + 1)
+
+
+def _of_logits(name: str, ours: Function, line: Function, **fields: Any) -> Case:
+    fields = {"draws": (_logits, _logits), "from_logits": True, "categorical": True} | fields
+    return Case(name, ours=ours, textbook=line, **fields)
+
+
+def _main_measures() -> list[Case]:
+    """The measures of logits that are timed at every length of row."""
+    return [
+        _of_logits(
+            "kl_divergence",
+            _of(dx.kl_divergence, dx.Logits),
+            _of(tb.kl, tb.log_softmax),
+            peers=_peers("KL"),
+        ),
+        _of_logits(
+            "cross_entropy of Labels",
+            lambda y, z, **k: dx.cross_entropy(dx.Labels(y), dx.Logits(z), **k),
+            lambda y, z: tb.label_cross_entropy(y, tb.log_softmax(z)),
+            draws=(_labels, _logits),
+            peers=_peers("label CE"),
+        ),
+        _of_logits(
+            "hellinger_distance",
+            _of(dx.hellinger_distance, dx.Logits),
+            _of(tb.hellinger, tb.softmax),
+        ),
+        _of_logits(
+            "js_divergence",
+            _of(dx.js_divergence, dx.Logits),
+            _of(tb.js, tb.log_softmax),
+            peers=_peers("JS"),
+        ),
+        _of_logits(
+            "entropy",
+            _of(dx.entropy, dx.Logits),
+            _of(tb.entropy, tb.log_softmax),
+            draws=(_logits,),
+            peers=_peers("entropy"),
+        ),
+        _of_logits(
+            "total_variation",
+            _of(dx.total_variation, dx.Logits),
+            _of(tb.total_variation, tb.softmax),
+        ),
+        _of_logits(
+            "chi_squared_divergence",
+            _of(dx.chi_squared_divergence, dx.Logits),
+            _of(tb.chi_squared, tb.softmax),
+        ),
+        _of_logits(
+            "renyi_divergence",
+            _of(dx.renyi_divergence, dx.Logits, ALPHA),
+            _of(tb.renyi, tb.log_softmax, ALPHA),
+        ),
+    ]
+
+
+def _other_measures() -> Iterator[Case]:
+    """The other measures and options of logits."""
+
+    def tempered(z: jax.Array) -> jax.Array:
+        return tb.log_softmax(z / TEMPERATURE)
+
+    def smoothed(y: jax.Array, z: jax.Array) -> jax.Array:
+        lq = tb.log_softmax(z)
+        return (1 - SMOOTHING) * tb.label_cross_entropy(y, lq) - SMOOTHING * lq.mean(-1)
+
+    def decomposed(lp: jax.Array, lq: jax.Array) -> dx.Decomposition:
+        return dx.Decomposition(tb.entropy(lp), tb.cross_entropy(jnp.exp(lp), lq), tb.kl(lp, lq))
+
+    yield _of_logits(
+        "cross_entropy",
+        _of(dx.cross_entropy, dx.Logits),
+        lambda a, b: tb.cross_entropy(tb.softmax(a), tb.log_softmax(b)),
+    )
+    yield _of_logits(
+        "cross_entropy of soft targets",
+        lambda p, z, **k: dx.cross_entropy(p, dx.Logits(z), **k),
+        lambda p, z: tb.cross_entropy(p, tb.log_softmax(z)),
+        draws=(_probabilities, _logits),
+        peers=_peers("soft CE"),
+    )
+    yield _of_logits(
+        "cross_entropy with smoothing",
+        lambda y, z, **k: dx.cross_entropy(dx.Labels(y, SMOOTHING), dx.Logits(z), **k),
+        smoothed,
+        draws=(_labels, _logits),
+    )
+    yield _of_logits(
+        "kl_divergence with a temperature",
+        _of(dx.kl_divergence, lambda z: dx.Logits(z, TEMPERATURE)),
+        _of(tb.kl, tempered),
+    )
+    yield _of_logits(
+        "js_distance",
+        _of(dx.js_distance, dx.Logits),
+        _of(lambda lp, lq: jnp.sqrt(tb.js(lp, lq)), tb.log_softmax),
+    )
+    yield _of_logits(
+        "renyi_entropy",
+        _of(dx.renyi_entropy, dx.Logits, ALPHA),
+        _of(tb.renyi_entropy, tb.log_softmax, ALPHA),
+        draws=(_logits,),
+    )
+    yield _of_logits(
+        "f_divergence",
+        _of(functools.partial(dx.f_divergence, _triangular), dx.Logits),
+        _of(lambda p, q: (q * _triangular(p / q)).sum(-1), tb.softmax),
+    )
+    yield _of_logits("decompose", _of(dx.decompose, dx.Logits), _of(decomposed, tb.log_softmax))
+    yield _of_logits(
+        "distillation_loss",
+        _of(dx.distillation_loss, dx.Logits, TEMPERATURE),
+        _of(lambda lp, lq: TEMPERATURE**2 * tb.kl(lp, lq), tempered),
+    )
+    yield _of_logits(
+        "distillation_loss at reverse=0.5",
+        _of(dx.distillation_loss, dx.Logits, TEMPERATURE, 0.5),
+        _of(lambda lp, lq: 4 * TEMPERATURE**2 * tb.js(lp, lq), tempered),
+    )
+
+
+def _variants(main: list[Case]) -> Iterator[Case]:
+    """Masked classes and bfloat16."""
+    kl, labels, hellinger, js = (replace(case, peers={}) for case in main[:4])
+    masked_kl = _of(tb.masked_kl, tb.log_softmax)
+    yield replace(
+        kl, name="kl_divergence masked by -inf", draws=(_masked(-np.inf),) * 2, textbook=masked_kl
+    )
+    yield _of_logits(
+        "kl_divergence masked by where",
+        lambda keep, *z, **k: dx.kl_divergence(*(dx.Logits(x, where=keep) for x in z), **k),
+        lambda keep, *z: masked_kl(*(jnp.where(keep, x, -jnp.inf) for x in z)),
+        draws=(_present, _logits, _logits),
+    )
+    for case in (kl, main[5]):
+        yield replace(case, name=f"{case.name} masked by -1e9", draws=(_masked(-1e9),) * 2)
+    for case in (kl, labels, hellinger, js):
+        draws = tuple(_bfloat16 if draw is _logits else draw for draw in case.draws)
+        yield replace(case, name=f"{case.name} in bfloat16", draws=draws)
+
+
+def _second_order() -> Iterator[Case]:
+    def hessian_product(kl: Function, a: jax.Array, v: jax.Array, b: jax.Array) -> jax.Array:
+        return jax.jvp(jax.grad(lambda b: kl(a, b)), (b,), (v,))[1]
+
+    def line(a: jax.Array, b: jax.Array) -> jax.Array:
+        return tb.kl(tb.log_softmax(a), tb.log_softmax(b)).mean()
+
+    ours = functools.partial(_of(dx.kl_divergence, dx.Logits), reduction="mean")
+    yield Case(
+        "Hessian-vector product of kl_divergence",
+        (_logits,) * 3,
+        lambda *inputs, reduction: hessian_product(ours, *inputs),
+        functools.partial(hessian_product, line),
+        gradient=False,
+    )
+    yield Case(
+        "fisher_vector_product",
+        (_logits,) * 2,
+        lambda z, v, reduction: dx.fisher_vector_product(dx.Logits, z, v),
+        lambda z, v: hessian_product(line, z, v, z),
+        gradient=False,
+    )
+
+
+def _compare() -> Case:
+    def ours(a: jax.Array, b: jax.Array, reduction: str) -> list[np.ndarray]:
+        result: dx.Comparison = dx.compare(dx.Logits(a), dx.Logits(b))
+        return [result.rows["kl_divergence"]]
+
+    line = _of(tb.comparison, tb.log_softmax)
+    return Case("compare", (_logits, _logits), ours, line, gradient=False, on_host=True)
+
+
+def _of_weights() -> Iterator[Case]:
+    """Probabilities, counts and signals. Their lines have no exponential to pay for."""
+    case = functools.partial(Case, floor=ELEMENTWISE_FLOOR, categorical=True, renormalises=True)
+    for measure, line, task in (
+        (dx.kl_divergence, tb.kl_of_probabilities, "KL from probabilities"),
+        (dx.js_divergence, tb.js_of_probabilities, None),
+        (dx.cross_entropy, lambda p, q: tb.cross_entropy(p, jnp.log(q)), "CE from probabilities"),
+        (dx.entropy, lambda p: tb.cross_entropy(p, jnp.log(p)), "entropy from probabilities"),
+        (dx.hellinger_distance, tb.hellinger, None),
+        (dx.total_variation, tb.total_variation, None),
+    ):
+        draws = (_probabilities,) * (1 if measure is dx.entropy else 2)
+        name = f"{measure.__name__} of probabilities"
+        yield case(name, draws, measure, line, peers=_peers(task) if task else {})
+    counts_kl = _of(dx.kl_divergence, dx.Counts), _of(tb.kl_of_probabilities, tb.normalised)
+    yield case("kl_divergence of integer Counts", (_counts,) * 2, *counts_kl, gradient=False)
+    yield case("kl_divergence of integer and float Counts", (_counts, _positive), *counts_kl)
+    yield case("estimate_entropy", (_counts,), dx.estimate_entropy, tb.miller_madow, gradient=False)
+    for measure, line in (
+        (dx.generalized_kl_divergence, tb.generalized_kl),
+        (dx.itakura_saito_divergence, tb.itakura_saito),
+    ):
+        yield Case(measure.__name__, (_positive,) * 2, measure, line, ELEMENTWISE_FLOOR)
+
+
+def _elementwise() -> Iterator[Case]:
+    def binary_torch(p: Any, z: Any) -> Any:
+        import torch
+
+        return torch.nn.functional.binary_cross_entropy_with_logits(z, p, reduction="none")
+
+    case = functools.partial(Case, floor=ELEMENTWISE_FLOOR)
+    yield case(
+        "cross_entropy of Bernoulli",
+        (_chances, _logits),
+        lambda p, z, **k: dx.cross_entropy(dx.Bernoulli(p), dx.Bernoulli(logits=z), **k),
+        tb.binary_cross_entropy,
+        peers={
+            "optax": lambda p, z: optax.losses.sigmoid_binary_cross_entropy(z, p),
+            "torch": binary_torch,
+        },
+    )
+    binary_kl = _of(dx.kl_divergence, dx.Bernoulli)
+    yield case("kl_divergence of Bernoulli", (_chances,) * 2, binary_kl, tb.binary_kl)
+    normal = _both(_logits, _positive)
+    yield case(
+        "kl_divergence of Normal",
+        (normal, normal),
+        _of(dx.kl_divergence, lambda x: dx.Normal(*x)),
+        tb.normal_kl,
+        peers=_distrax_kl("Normal"),
+    )
+    normal_entropy = _of(dx.entropy, lambda x: dx.Normal(*x))
+    yield case("entropy of Normal", (normal,), normal_entropy, tb.normal_entropy)
+    yield case("sampled_kl", (_log_chances,) * 2, dx.sampled_kl, tb.k3)
+
+
+def _pairwise() -> Iterator[Case]:
+    def case(name: str, measure: Function, line: Function) -> Case:
+        def ours(p: jax.Array, q: jax.Array, reduction: str) -> jax.Array:
+            table = dx.pairwise(measure, p, q)
+            return table.mean() if reduction == "mean" else table
+
+        draws = (_probabilities,) * 2
+        return Case(f"pairwise {name}", draws, ours, line, MATRIX_FLOOR, renormalises=True)
+
+    def broadcast(line: Function) -> Function:
+        return lambda p, q: line(p[:, None], q[None])
+
+    yield case("kl_divergence", dx.kl_divergence, tb.pairwise_kl)
+    yield case("cross_entropy", dx.cross_entropy, tb.pairwise_cross_entropy)
+    yield case("lambda of kl_divergence", lambda p, q: dx.kl_divergence(p, q), tb.pairwise_kl)
+    for measure, line in (
+        (dx.total_variation, tb.total_variation),
+        (dx.hellinger_distance, tb.hellinger),
+        (dx.js_divergence, tb.js_of_probabilities),
+        (dx.chi_squared_divergence, tb.chi_squared),
+    ):
+        yield case(measure.__name__, measure, broadcast(line))
+
+
+def _compressed() -> tuple[Case, list[Case]]:
+    """`TopK`, and `LinearLogits`."""
+    top_k = Case(
+        "kl_divergence of TopK",
+        (_top_k, _logits),
+        lambda top, z, **k: dx.kl_divergence(dx.TopK(*top), dx.Logits(z), **k),
+        lambda top, z: tb.top_k_kl(*top, tb.log_softmax(z)),
+        categorical=True,
+    )
+    linear = Case(
+        "kl_divergence of LinearLogits",
+        (_head, _head),
+        _of(dx.kl_divergence, lambda head: dx.LinearLogits(*head)),
+        _of(tb.kl, lambda head: tb.log_softmax(head[0] @ head[1])),
+    )
+    capped = Case(
+        "cross_entropy of LinearLogits with a softcap",
+        (lambda rng, shape: _labels(rng, shape[::2]), _head),
+        lambda y, head, **k: dx.cross_entropy(
+            dx.Labels(y), dx.LinearLogits(*head, softcap=SOFTCAP), **k
+        ),
+        lambda y, head: tb.label_cross_entropy(
+            y, tb.log_softmax(SOFTCAP * jnp.tanh(head[0] @ head[1] / SOFTCAP))
+        ),
+    )
+    return top_k, [linear, capped]
+
+
+def _families() -> tuple[Case, Case, Case]:
+    """`Beta`, `Dirichlet` and `MultivariateNormal`."""
+    beta = Case(
+        "kl_divergence of Beta",
+        (_both(_positive, _positive),) * 2,
+        _of(dx.kl_divergence, lambda x: dx.Beta(*x)),
+        tb.beta_kl,
+        peers=_distrax_kl("Beta"),
+    )
+    dirichlet = Case(
+        "kl_divergence of Dirichlet",
+        (_positive,) * 2,
+        _of(dx.kl_divergence, dx.Dirichlet),
+        tb.dirichlet_kl,
+        peers=_distrax_kl("Dirichlet"),
+    )
+    gaussian = Case(
+        "kl_divergence of MultivariateNormal",
+        (_gaussians,) * 2,
+        _of(dx.kl_divergence, lambda x: dx.MultivariateNormal(*x)),
+        tb.multivariate_normal_kl,
+        MATRIX_FLOOR,
+    )
+    return beta, dirichlet, gaussian
+
+
+def _tables() -> Iterator[Case]:
+    draws = (functools.partial(_probabilities, axis=(-2, -1)),)
+    for measure, line in (
+        (dx.mutual_information, tb.mutual_information),
+        (dx.conditional_entropy, tb.conditional_entropy),
+    ):
+        yield Case(measure.__name__, draws, measure, line, ELEMENTWISE_FLOOR, renormalises=True)
+
+
+def all_cases(seed: int, scale: float = 1) -> Iterator[Case]:
+    """Every case, at shapes drawn from `seed`. A large input has `scale * ELEMENTS` elements."""
+    rng, elements = np.random.default_rng(seed), scale * ELEMENTS
+
+    def between(low: float, high: float) -> int:
+        return max(4, round(low * (high / low) ** rng.random()))
+
+    def rows_of(*row: int, share: float = 1) -> Shape:
+        return max(2, math.ceil(share * elements / math.prod(row))), *row
+
+    def short() -> Shape:
+        return rows_of(between(5, 32))
+
+    def medium() -> Shape:
+        return rows_of(between(300, 3000))
+
+    def long() -> Shape:
+        return rows_of(min(between(30_000, 150_000), math.ceil(elements)))
+
+    def at(shape: Callable[[], Shape], *cases: Case) -> Iterator[Case]:
+        return (replace(case, shape=shape()) for case in cases)
+
+    def alone(*cases: Case) -> list[Case]:
+        return [replace(case, peers={}) for case in cases]
+
+    main, weights = _main_measures(), list(_of_weights())
+    (top_k, linear), (beta, dirichlet, gaussian) = _compressed(), _families()
+    yield from at(medium, *main, *_other_measures(), *_variants(main), *weights)
+    yield from at(medium, *_second_order(), _compare(), top_k)
+    yield from at(long, main[0], *alone(*main[1:], weights[0]), top_k)
+    yield from at(short, main[0], *alone(*main[1:], weights[0]))
+    yield from at(lambda: SMALL, *alone(*main))
+    yield from at(lambda: (1, between(1.5 * elements, 2.5 * elements)), *alone(main[0], main[2]))
+    yield from at(lambda: (between(elements, 1.5 * elements),), *_elementwise())
+    yield from at(lambda: (between(elements / 2, 0.6 * elements),), beta)
+    yield from at(lambda: rows_of(between(8, 64), share=0.5), dirichlet)
+    yield from at(lambda: rows_of(*[between(8, 40)] * 2, share=0.5), gaussian)
+    yield from at(lambda: rows_of(between(8, 64), between(8, 64)), *_tables())
+    side = math.sqrt(elements)
+    yield from at(lambda: (between(side, 1.2 * side), between(0.8 * side, side)), *_tables())
+    for case in linear:
+        rows, classes = rows_of(between(2000, 8000), share=2)
+        yield replace(case, shape=(rows, between(64, 256), classes))
+    for case in _pairwise():
+        # A broadcast line takes a step for each pair and class, so its stacks are smaller.
+        size = side * (0.7 if case.textbook in (tb.pairwise_kl, tb.pairwise_cross_entropy) else 0.2)
+        yield replace(case, shape=(between(size, 1.2 * size), between(100, 300)))
