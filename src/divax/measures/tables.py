@@ -1,8 +1,14 @@
-"""Measures of a joint distribution, given as a table on the last two axes."""
+"""Measures of a joint distribution, given as a table on the last two axes.
+
+Each has a closed-form gradient, and JAX differentiates that for the higher orders.
+"""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,75 +17,232 @@ from divax.distributions.form import Numbers
 from divax.distributions.layout import with_rank
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import AxisName, long_sum
-from divax.kernels.row_measure import RowMeasure
+from divax.kernels.row_measure import Gradient, RowMeasure
+from divax.kernels.rows import WeightRows
 from divax.kernels.series import kl_terms, with_value
 from divax.kernels.views import Side
 from divax.measures.definition import Distribution, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 
 _Shape = tuple[int, int]
+_Formula = Callable[[_Shape, Side], Array]
+# Counts are scaled so that the largest is near 2^60, and a marginal near 2^30. Then a subnormal
+# probability is an ordinary float, and no sum overflows.
+_HALF_SCALE = 30
+# For t = (w - q) / (w + q) beyond this, w log(w/q) - w + q is over a tenth of w and of q.
+_SERIES_RADIUS = 0.25
 
 
 def _table(x: Array, shape: _Shape) -> Array:
     return x.reshape(*x.shape[:-1], *shape)
 
 
-def _marginals(table: Array) -> tuple[Array, Array]:
-    return long_sum(table, -1, keepdims=True), long_sum(table, -2, keepdims=True)
+def _flat(table: Array) -> Array:
+    return table.reshape(*table.shape[:-2], table.shape[-2] * table.shape[-1])
+
+
+def _across(table: Array) -> Array:
+    return long_sum(table, -1, keepdims=True)
+
+
+def _down(table: Array) -> Array:
+    return long_sum(table, -2, keepdims=True)
 
 
 def _positive(x: Array) -> Array:
     return jnp.where(x > 0, x, 1)
 
 
-def _pointwise_information(joint: Side, shape: _Shape) -> Array:
-    """`log(p / (row * column))` to full relative precision, as a constant."""
-    exact = Side(lax.stop_gradient(joint.rows), joint.axis, joint.dtype)
-    relative, p = exact.relative, _table(lax.stop_gradient(joint.prob), shape)
-    low = jnp.zeros_like(relative.log_hi) if relative.log_lo is None else relative.log_lo
-    log_p = dw.add(
-        dw.DoubleWord(relative.log_hi, low), dw.two_sum(-relative.origin, -exact.log_sum)
+@jax.custom_jvp
+def _with_derivatives(value: Array, expression: Array) -> Array:
+    """`with_value`, except that `expression` is computed only for its derivatives."""
+    return value
+
+
+_with_derivatives.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))
+
+
+def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None]:
+    """The cells on a common scale, as constants; and what rounding took off them, if it is known.
+
+    Counts and probabilities are scaled by a power of two, which is exact.
+    """
+    rows, top = lax.stop_gradient((joint.rows, joint.top))
+    if not isinstance(rows, WeightRows):
+        return _table(rows.relative(top, joint.axis).weight, shape), None
+    values, error = rows._parts(joint.dtype)
+    shift = 2 * _HALF_SCALE - dw.split_exponent(top)[1]
+    mantissa, exponent = dw.split_exponent(values)
+    scaled = mantissa * dw.power_of_two(exponent + shift, joint.dtype)
+    weights = _table(jnp.where(rows.support(joint.axis), scaled, 0), shape)
+    if error is None:
+        return weights, None
+    return weights, _table(error * dw.power_of_two(shift, joint.dtype), shape)
+
+
+class _Cells(NamedTuple):
+    """Each cell's weight w against q, a rounded product of the marginals. Nothing here cancels.
+
+    Attributes:
+        terms: w log(w/q) - w + q.
+        difference: w - q.
+        log_ratio: log(w/q).
+    """
+
+    terms: Array
+    difference: Array
+    log_ratio: Array
+
+
+def _cells_of_counts(weights: Array, error: Array | None, rows: Array, shares: Array) -> _Cells:
+    """With t = (w - q)/(w + q): log(w/q) = 2t (1 + t² s), where s = 1/3 + t²/5 + t⁴/7 + ..."""
+    info = jnp.finfo(weights.dtype)
+    product = dw.two_product(rows, shares)
+    difference = (weights - product.hi) - (product.lo if error is None else product.lo - error)
+    t = difference / (weights + product.hi + info.tiny)
+    length = math.ceil(math.log(info.eps) / math.log(_SERIES_RADIUS**2)) - 1
+    series = t * dw.horner(t * t, [1 / (2 * n + 3) for n in range(length)])
+    # Two quotients, since q underflows where a rare row meets a rare column.
+    ratio = weights * (1 / _positive(rows)) * (1 / _positive(shares))
+    far = jnp.log(jnp.clip(ratio, info.tiny, info.max))
+    near = (abs(t) < _SERIES_RADIUS) & (product.hi > 0)
+    return _Cells(
+        jnp.where(near, difference * t * (1 + (1 + t) * series), weights * far - difference),
+        difference,
+        jnp.where(near, 2 * t * (1 + t * series), far),
     )
-    ratio = dw.DoubleWord(_table(log_p.hi, shape), _table(log_p.lo, shape))
-    rows, columns = map(_positive, _marginals(p))
-    for marginal in (rows, columns):
-        ratio = dw.add(ratio, dw.log_ratio(jnp.ones_like(marginal), marginal))
-    rough = jnp.where(p > 0, ratio.hi + ratio.lo, 0)
-    # Each marginal's rounding error shows as p - row * column not summing to 0 along it.
-    product = functools.reduce(jnp.multiply, _marginals(p))
-    difference = kl_terms(p, product, rough, p > 0)[1]
-    by_row, by_column = _marginals(difference)
-    drift = by_row / rows + by_column / columns - difference.sum((-2, -1), keepdims=True)
-    return jnp.where(p > 0, (ratio.hi - drift) + ratio.lo, 0)
+
+
+def _cells_of_logits(weights: Array, logs: dw.DoubleWord, rows: Array, shares: Array) -> _Cells:
+    """Here q is exp(a + b), for the rounded logarithms a and b of the marginals."""
+    a, b = jnp.log(_positive(rows)), jnp.log(_positive(shares))
+    log_product = dw.two_sum(a, b)
+    log_ratio = (logs.hi - log_product.hi) + (logs.lo - log_product.lo)
+    log_ratio = jnp.where(weights > 0, log_ratio, 0)
+    # XLA would cancel this exp against the log, and q would not be the one in `log_ratio`.
+    a, b = lax.optimization_barrier((a, b))
+    product = jnp.where(rows > 0, jnp.exp(a), 0) * jnp.where(shares > 0, jnp.exp(b), 0)
+    return _Cells(*kl_terms(weights, product, log_ratio, weights > 0), log_ratio)
+
+
+class _Dependence:
+    """How far a table is from the product of its marginals. All of it is constant to JAX.
+
+    The marginals r and c are rounded, but the rounding can be measured: it shows as w - q not
+    summing to 0 along a row or a column. For any q = r̃ c̃,
+
+        KL(w‖q) = I + KL(r c‖q),
+
+    and the last term is second order in the rounding.
+    """
+
+    def __init__(self, shape: _Shape, joint: Side) -> None:
+        self.weights, error = _weights(shape, joint)
+        self.rows, self.columns = _across(self.weights), _down(self.weights)
+        self.total = _down(self.rows)
+        if joint.rows.linear:
+            scale = 2.0**_HALF_SCALE
+            marginals = self.rows / scale, self.columns * (scale / self.total)
+            # Every reader must see the same rounding of the two factors.
+            self.cells = _cells_of_counts(self.weights, error, *lax.optimization_barrier(marginals))
+        else:
+            rows, top = lax.stop_gradient((joint.rows, joint.top))
+            logs = dw.DoubleWord(*(_table(x, shape) for x in rows.relative(top, joint.axis).log))
+            self.cells = _cells_of_logits(self.weights, logs, self.rows, self.columns / self.total)
+        self.by_row, self.by_column = _across(self.cells.difference), _down(self.cells.difference)
+
+    @property
+    def has_constant(self) -> Array:
+        """Whether just one row, or just one column, holds all the mass."""
+        rows, columns = (
+            jnp.sum(x > 0, (-2, -1), jnp.int32, keepdims=True) for x in (self.rows, self.columns)
+        )
+        return (rows == 1) | (columns == 1)
+
+    @property
+    def drifts(self) -> tuple[Array, Array, Array]:
+        """The relative error of q in each row, in each column, and in all."""
+        return (
+            self.by_row / _positive(self.rows),
+            self.by_column / _positive(self.columns),
+            _down(self.by_row) / self.total,
+        )
 
 
 def _mutual_information(shape: _Shape, joint: Side) -> Array:
-    p = _table(joint.prob, shape)
-    rows, columns = _marginals(p)
-    plain = _table(joint.log_prob, shape) - jnp.log(_positive(rows)) - jnp.log(_positive(columns))
-    ratio = with_value(_pointwise_information(joint, shape), jnp.where(p > 0, plain, 0))
-    return kl_terms(p, rows * columns, ratio, p > 0)[0].sum((-2, -1))[..., None]
+    table = _Dependence(shape, joint)
+    row, column, whole = table.drifts
+    rounding = _down(table.by_row * (row - whole)) + _across(table.by_column * column)
+    divergence = _down(_across(table.cells.terms))
+    information = divergence - rounding / 2
+    # What is left of a product table is the rounding of this subtraction.
+    vanishes = table.has_constant | (information <= 1e-4 * divergence)
+    return _flat(jnp.where(vanishes, 0, information / table.total))
+
+
+def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
+    table, p = _Dependence(shape, joint), _table(joint.prob, shape)
+    row, column, whole = table.drifts
+    log_ratio = jnp.where(table.has_constant, 0, table.cells.log_ratio - ((row - whole) + column))
+    log_marginals = jnp.log(_positive(_across(p))) + jnp.log(_positive(_down(p)))
+    pointwise = _with_derivatives(log_ratio, _table(joint.log_prob, shape) - log_marginals)
+    return _gradient(shape, joint, table.weights / table.total, pointwise)
+
+
+def _gradient(shape: _Shape, joint: Side, prob: Array, pointwise: Array) -> Array:
+    """The slope of both measures in p is a cell's pointwise value, less the mean of those."""
+    p = _with_derivatives(prob, _table(joint.prob, shape))
+    # The slope at p = 0 is infinite. That cell's term is 0, so its slope is taken as 0 too.
+    present = _table(joint.support, shape) if joint.rows.linear else p > 0
+    pointwise = jnp.where(present, pointwise, 0)
+    slope = pointwise - _down(_across(p * pointwise))
+    return _flat(jnp.where(present, slope, 0) if joint.rows.linear else p * slope)
+
+
+def _surprise(weights: Array) -> Array:
+    """`-log p(column | row)`, as log(1 + others / top) - log(w / top), two terms that are positive.
+
+    A row's largest cell stays out of the sum, or it would round the others away.
+    """
+    top = jnp.max(weights, -1, keepdims=True)
+    is_top, inverse = weights >= top, 1 / _positive(top)
+    ties = _across(is_top.astype(weights.dtype)) - 1
+    log_sum = jnp.log1p(_across(jnp.where(is_top, 0, weights)) * inverse + ties)
+    # A quotient that would underflow is scaled up first.
+    tiny, scale = jnp.finfo(weights.dtype).tiny, 2.0**_HALF_SCALE
+    small = weights * inverse < 2 * tiny
+    ratio = jnp.maximum(jnp.where(small, weights * scale, weights) * inverse, tiny)
+    below = jnp.where(small, jnp.log(ratio) - math.log(scale), jnp.log(ratio))
+    return log_sum - jnp.where(is_top, 0, below)
 
 
 def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
-    p, log_weight = _table(joint.prob, shape), _table(joint.log_weight, shape)
-    # Each row is measured against its own largest cell, which stays out of the sum.
-    column = lax.broadcasted_iota(jnp.int32, p.shape, p.ndim - 1)
-    is_top = column == jnp.argmax(p, axis=-1, keepdims=True).astype(jnp.int32)
-    log_top = jnp.where(is_top, log_weight, 0).sum(-1, keepdims=True)
-    other = (p > 0) & ~is_top
-    below = jnp.where(other, log_weight - log_top, 0)
-    log_sum = jnp.log1p(jnp.where(other, jnp.exp(below), 0).sum(-1, keepdims=True))
-    return joint.axis.sum((p * (log_sum - below)).reshape(joint.prob.shape))
+    weights, _ = _weights(shape, joint)
+    return _flat(_down(_across(weights * _surprise(weights))) / _down(_across(weights)))
+
+
+def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
+    weights, _ = _weights(shape, joint)
+    log_rows = jnp.log(_positive(_across(_table(joint.prob, shape))))
+    pointwise = _with_derivatives(_surprise(weights), log_rows - _table(joint.log_prob, shape))
+    return _gradient(shape, joint, weights / _down(_across(weights)), pointwise)
+
+
+_GRADIENTS: dict[_Formula, _Formula] = {
+    _mutual_information: _mutual_information_gradient,
+    _conditional_entropy: _conditional_entropy_gradient,
+}
 
 
 @functools.cache
-def _measure_of(formula: Callable[..., Array], shape: _Shape) -> Measure:
-    return Measure(formula.__name__[1:], (RowMeasure(functools.partial(formula, shape)),))
+def _measure_of(formula: _Formula, shape: _Shape) -> Measure:
+    gradient = Gradient(functools.partial(_GRADIENTS[formula], shape))
+    rows = RowMeasure(functools.partial(formula, shape), gradients=(gradient,))
+    return Measure(formula.__name__[1:], (rows,))
 
 
 def _of_table(
-    formula: Callable[..., Array],
+    formula: _Formula,
     joint: Distribution,
     mask: Numbers | None,
     options: Options,
@@ -111,7 +274,8 @@ def mutual_information(
 ) -> Array:
     """The mutual information Σ p(x, y) log(p(x, y) / (p(x) p(y))) of a table's rows and columns.
 
-    `joint` is probabilities, `Counts` or `Logits`. The keywords are those of `kl_divergence`.
+    It is exactly 0 if one row or one column holds all the mass. `joint` is probabilities,
+    `Counts` or `Logits`. The keywords are those of `kl_divergence`.
 
     Returns:
         Shape `(...)` for a `joint` of shape `(..., rows, columns)`, or a scalar if reduced.
@@ -134,7 +298,8 @@ def conditional_entropy(
 ) -> Array:
     """The entropy of a table's column given its row: -Σ p(x, y) log p(y | x).
 
-    `joint` is probabilities, `Counts` or `Logits`. The keywords are those of `kl_divergence`.
+    It is exactly 0 if no row has two occupied cells. `joint` is probabilities, `Counts` or
+    `Logits`. The keywords are those of `kl_divergence`.
 
     Returns:
         Shape `(...)` for a `joint` of shape `(..., rows, columns)`, or a scalar if reduced.
