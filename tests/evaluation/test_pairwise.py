@@ -12,6 +12,7 @@ MEASURES = [
     "js_distance",
     "hellinger_distance",
     "total_variation",
+    "chi_squared_divergence",
 ]
 
 
@@ -32,7 +33,7 @@ def test_every_entry(name):
     assert name == "cross_entropy" or (np.diag(table) == 0).all()
 
 
-@pytest.mark.parametrize("name", MEASURES[:4])
+@pytest.mark.parametrize("name", MEASURES)
 @pytest.mark.parametrize("shape", [(1, 200, 256), (1, 8, 50_257)], ids=str)
 @pytest.mark.slow
 def test_repeated_values(name, shape):
@@ -81,9 +82,10 @@ def test_an_invalid_row_raises_or_spoils_only_its_own_entries():
 
 
 @pytest.mark.slow
-def test_memory_is_the_table_and_a_block():
+@pytest.mark.parametrize("measure", [dx.js_divergence, dx.kl_divergence])
+def test_memory_is_the_table_and_a_block(measure):
     def total(x):
-        return dx.pairwise(dx.js_divergence, x).sum()
+        return dx.pairwise(measure, x).sum()
 
     x = jax.ShapeDtypeStruct((4000, 256), jnp.float32)
     for function in (total, jax.grad(total)):

@@ -1,128 +1,189 @@
-"""Fast all-pairs tables for the measures that factor, with a bound on each entry's rounding.
+"""Fast all-pairs tables, each with the entries that it cannot be trusted on.
 
-These forms cancel when two rows are close. The bound says which entries to compute again.
+These formulas cancel when two rows are close. An entry is doubtful if its rounding error could
+reach 1e-4 of it in float32, so a threshold of 0.01 stands for an error of 1e-6, or 17 roundings.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from divax.kernels import double_word as dw
-from divax.kernels.class_axis import long_sum
-from divax.measures.f_divergences import hellinger_distance
+from divax.distributions.categorical import Categorical
+from divax.distributions.pairing import layout_of
+from divax.evaluation.pair_sums import inner_products, symmetric_sum
+from divax.kernels.class_axis import ClassAxis
+from divax.kernels.differentiable import differentiable_view
+from divax.kernels.operands import Operands
+from divax.kernels.poison import poison
+from divax.kernels.resolve import resolve
+from divax.kernels.views import Side, sides_of
+from divax.measures.f_divergences import chi_squared_divergence, hellinger_distance, total_variation
 from divax.measures.jensen_shannon import js_distance, js_divergence
 from divax.measures.shannon import cross_entropy, kl_divergence
 from divax.measures.terms import at_most
 
-# On repeated values, the rounding errors of a sum in sequence all lean one way. So a matrix product
-# takes few classes at a time, and groups of classes are added with their rounding errors.
-_PRODUCT_CLASSES = 64
-_GROUP = 256
-# XLA on CPU runs smaller groups about eight times slower.
-_JS_CLASSES = 16
-_BLOCK_ENTRIES = 2**20
+# A table in nats, and its doubtful entries.
+_Table = tuple[Array, Array]
 
 
 class Estimate(NamedTuple):
-    """How to estimate a measure from log-probabilities of shapes (N, classes) and (M, classes).
+    """How to estimate a measure's table.
 
     Attributes:
-        table: Returns the values in nats, and the size of the terms that cancel in each.
-        power: The measure is that value to this power.
+        table: Takes the two stacks, of shapes (N, classes) and (M, classes).
+        steep: Whether the slope in P, and in Q, is infinite at a probability of 0.
+        log_power: The power of the logarithm in its unit, or `None` if it takes no base.
     """
 
-    table: Callable[[Array, Array], tuple[Array, Array]]
-    power: float = 1
+    table: Callable[[Side, Side], _Table]
+    steep: tuple[bool, bool] = (False, False)
+    log_power: float | None = None
+
+    def __call__(self, p: Categorical, q: Categorical, dtype: np.dtype) -> _Table:
+        """The table, with NaN for invalid rows, and its doubtful entries."""
+        sides = [_side(form, dtype, steep) for form, steep in zip((p, q), self.steep, strict=True)]
+        table, doubtful = self.table(*sides)
+        # The slope in a probability divides by it, which the bulk formulas cannot do for all.
+        rows, columns = (
+            _has_tiny(side) & _is_differentiated(side) & side.rows.linear for side in sides
+        )
+        return table, doubtful | rows | columns.T
 
 
-def _in_groups(x: Array, size: int) -> Array:
-    """`x`, padded with zeros and cut along its first axis into groups of at most `size`."""
-    size = min(size, len(x))
-    return jnp.pad(x, [(0, -len(x) % size), (0, 0)]).reshape(-1, size, x.shape[1])
+def _side(form: Categorical, dtype: np.dtype, steep: bool) -> Side:
+    layout = replace(layout_of({"the stack": form}, axis=-1), dtype=dtype)
+    (rows,), axis = resolve((form.rows(layout),), None, ClassAxis(layout.classes), dtype)
+    if steep and rows.linear:  # An infinite slope is taken as 0.
+        held = jnp.where(rows.support(axis), rows.values, lax.stop_gradient(rows.values))
+        rows = replace(rows, values=held)
+    (side,) = sides_of(differentiable_view(Operands((rows,)), axis, dtype))
+    side.prob, side.log_sum = poison((side.prob, side.log_sum), side.valid)
+    return side
 
 
-def _sum_over_groups(term: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """The sum of `term`'s tables over groups of classes, which it gets as first axes."""
-    b_groups = _in_groups(b.T, _GROUP)
-
-    def add(total: dw.DoubleWord, group: tuple[Array, Array]) -> tuple[dw.DoubleWord, None]:
-        return dw.two_sum(total.hi, term(*group) + total.lo), None
-
-    def of_rows(rows: Array) -> Array:
-        zeros = jnp.zeros_like(rows[:, :1] + b[:, :1].T)
-        groups = _in_groups(rows.T, _GROUP), b_groups
-        return lax.scan(add, dw.DoubleWord(zeros, zeros), groups)[0].hi
-
-    blocks = lax.map(of_rows, _in_groups(a, max(1, _BLOCK_ENTRIES // len(b))))
-    return blocks.reshape(-1, len(b))[: len(a)]
+def _has_tiny(side: Side) -> Array:
+    """The rows with a probability so small that its square, or 1 over that, nears the limit."""
+    smallest = 0.45 * math.log(jnp.finfo(side.dtype).tiny)
+    return side.axis.any(side.support & (side.log_prob < smallest))
 
 
-def _inner(a: Array, b: Array) -> Array:
-    def product(a: Array, b: Array) -> Array:
-        runs = zip(_in_groups(a, _PRODUCT_CLASSES), _in_groups(b, _PRODUCT_CLASSES), strict=True)
-        products = [jnp.matmul(x.T, y, precision=lax.Precision.HIGHEST) for x, y in runs]
-        return sum(products[1:], products[0])
-
-    return _sum_over_groups(product, a, b)
+@jax.custom_jvp
+def _one_if_differentiated(x: Array) -> Array:
+    return jnp.zeros_like(x)
 
 
-def _finite(log_probs: Array) -> Array:
-    return jnp.where(log_probs == -jnp.inf, 0, log_probs)
+_one_if_differentiated.defjvp(lambda x, _: (jnp.ones_like(x[0]), jnp.zeros_like(x[0])))
 
 
-def _entropies(log_probs: Array) -> Array:
-    return -long_sum(jnp.exp(log_probs) * _finite(log_probs), axis=-1)
+def _is_differentiated(side: Side) -> Array:
+    """True under a derivative, so that a plain call does not repair what only a gradient needs."""
+    return _one_if_differentiated(side.log_sum) > 0
 
 
-def _infinite_if_unsupported(table: Array, log_p: Array, log_q: Array) -> Array:
-    def marked() -> Array:
-        has, lacks = (x.astype(table.dtype) for x in (log_p != -jnp.inf, log_q == -jnp.inf))
-        return table + jnp.where(has @ lacks.T > 0, jnp.inf, 0)
+def _infinite_if_unsupported(table: Array, p: Side, q: Side) -> Array:
+    def unsupported(has: Array, lacks: Array) -> Array:
+        return has.astype(table.dtype) @ lacks.astype(table.dtype).T > 0
 
-    return lax.cond(jnp.any(log_q == -jnp.inf), marked, lambda: table)
+    def nowhere(has: Array, lacks: Array) -> Array:
+        return jnp.zeros_like(has[:, :1] & lacks[:, :1].T)
 
-
-def _cross_entropy(log_p: Array, log_q: Array) -> tuple[Array, Array]:
-    table = 0 - _inner(jnp.exp(log_p), _finite(log_q))
-    return _infinite_if_unsupported(table, log_p, log_q), jnp.zeros_like(table)
+    infinite = lax.cond(jnp.all(q.support), nowhere, unsupported, p.support, ~q.support)
+    return table + jnp.where(infinite, jnp.inf, 0)
 
 
-def _kl(log_p: Array, log_q: Array) -> tuple[Array, Array]:
-    table, entropy = _cross_entropy(log_p, log_q)[0], _entropies(log_p)[:, None]
-    return table - entropy, jnp.broadcast_to(entropy, table.shape)
+def _shannon(p: Side, q: Side) -> tuple[Array, Array, Array]:
+    """H(P, Q), KL, and the size of what cancels in KL.
+
+    Q's normaliser stays out of the matrix product, which makes the product's error smaller.
+    """
+    product = -inner_products(p.prob, q.log_weight, 128)
+    table = _infinite_if_unsupported(product + q.log_sum.T, p, q)
+    # Where p is 0, a log-weight of finfo.min would overflow the gradient.
+    entropy = p.log_sum - p.axis.sum(p.prob * jnp.maximum(p.log_weight, -1e4))
+    return table, table - entropy, 0.06 * product + 0.01 * entropy
 
 
-def _squared_hellinger(log_p: Array, log_q: Array) -> tuple[Array, Array]:
-    overlap = _inner(jnp.exp(log_p / 2), jnp.exp(log_q / 2))
-    return 1 - overlap, overlap
+def _kl(p: Side, q: Side) -> _Table:
+    _, table, threshold = _shannon(p, q)
+    return table, table <= threshold
 
 
-def _js(log_p: Array, log_q: Array) -> tuple[Array, Array]:
-    """H(M) - (H(P) + H(Q)) / 2. It does not factor, but takes one logarithm a term."""
+def _cross_entropy(p: Side, q: Side) -> _Table:
+    """The value does not cancel, but the gradient q - p does."""
+    table, kl, threshold = _shannon(p, q)
+    return table, _is_differentiated(q).T & (kl <= threshold / 4)
 
-    # Adding whole tables, a few classes at a time, is elementwise work that XLA fuses. A
-    # reduction over the classes would first store all its terms.
-    def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-        mixtures = [a[:, None] + b[None] for a, b in zip(*group, strict=True)]
-        return total - sum(m * jnp.log(jnp.where(m > 0, m, 1)) for m in mixtures), None
 
-    def part_of_entropy(half_p: Array, half_q: Array) -> Array:
-        zeros = jnp.zeros_like(half_p[:1].T + half_q[:1])
-        groups = _in_groups(half_p, _JS_CLASSES), _in_groups(half_q, _JS_CLASSES)
-        return lax.scan(add_group, zeros, groups)[0]
+def _root_probabilities(side: Side) -> Array:
+    return poison(jnp.where(side.support, jnp.exp(side.log_prob / 2), 0), side.valid)
 
-    mixtures = _sum_over_groups(part_of_entropy, jnp.exp(log_p) / 2, jnp.exp(log_q) / 2)
-    table = mixtures - (_entropies(log_p)[:, None] + _entropies(log_q)[None]) / 2
-    return at_most(table, math.log(2)), 1 + mixtures
+
+def _root(table: Array, doubtful: Array) -> _Table:
+    return jnp.sqrt(jnp.where(doubtful, 1, table)), doubtful
+
+
+def _hellinger(p: Side, q: Side) -> _Table:
+    square = 1 - inner_products(_root_probabilities(p), _root_probabilities(q), 64)
+    return _root(square, square <= 0.015)
+
+
+def _chi_squared(p: Side, q: Side) -> _Table:
+    """Σ p²/q - 1. It can be large where both p and q underflow, so a tiny q is doubtful."""
+    tiny = _has_tiny(q)
+    usable = q.support & ~tiny
+    inverse = jnp.where(usable, 1 / jnp.where(usable, q.prob, 1), 0)
+    table = inner_products(p.prob * p.prob, poison(inverse, q.valid), 64) - 1
+    table = _infinite_if_unsupported(table, p, q)
+    return table, table <= 0.06  # A row of Q that is left out gives -1.
+
+
+# The slope at a tie is the mean of the two sides'.
+_overlaps = symmetric_sum(jnp.minimum, lambda p, q: (1 - jnp.sign(p - q)) / 2)
+
+
+def _total_variation(p: Side, q: Side) -> _Table:
+    table = 1 - _overlaps(p.prob, q.prob)
+    return table, table <= 0.04
+
+
+def _log_or_zero(x: Array) -> Array:
+    """Below this limit x log x is as good as 0, and its second derivative would overflow."""
+    return jnp.log(jnp.where(x > jnp.finfo(x.dtype).tiny ** 0.48, x, 1))
+
+
+def _js_term(p: Array, log_p: Array, q: Array, log_q: Array) -> Array:
+    log_mixture = _log_or_zero((p + q) / 2)
+    return p * (log_p - log_mixture) + q * (log_q - log_mixture)
+
+
+_twice_js = symmetric_sum(
+    _js_term,
+    # log(p/m) - log 2, which does not cancel when P and Q hardly overlap.
+    slope=lambda p, q: -jnp.log1p(q / jnp.maximum(p, jnp.finfo(p.dtype).tiny)),
+    features=lambda p: [p, _log_or_zero(p)],
+)
+
+
+def _js(p: Side, q: Side, root: bool = False) -> _Table:
+    """Its error is that of the logarithms, whose mean size is the entropy."""
+    table = at_most(_twice_js(p.prob, q.prob) / 2, math.log(2))
+    doubtful = table <= 0.0025 * (2 + p.entropy + q.entropy.T)
+    return _root(table, doubtful) if root else (table, doubtful)
 
 
 ESTIMATES: dict[Callable[..., Array], Estimate] = {
-    cross_entropy: Estimate(_cross_entropy),
-    kl_divergence: Estimate(_kl),
-    js_divergence: Estimate(_js),
-    js_distance: Estimate(_js, 0.5),
-    hellinger_distance: Estimate(_squared_hellinger, 0.5),
+    kl_divergence: Estimate(_kl, (True, False), log_power=1),
+    cross_entropy: Estimate(_cross_entropy, log_power=1),
+    js_divergence: Estimate(_js, (True, True), log_power=1),
+    js_distance: Estimate(functools.partial(_js, root=True), (True, True), log_power=0.5),
+    hellinger_distance: Estimate(_hellinger, (True, True)),
+    total_variation: Estimate(_total_variation),
+    chi_squared_divergence: Estimate(_chi_squared),
 }

@@ -1,25 +1,48 @@
 """The table of a measure between every row of one stack and every row of another."""
 
 import functools
-import math
+import itertools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
-from divax.distributions.form import Form, Numbers, working_dtype
-from divax.distributions.pairing import log_probabilities
+from divax.distributions.form import Form, Numbers
 from divax.distributions.problems import is_concrete
-from divax.evaluation.estimates import ESTIMATES, Estimate
+from divax.evaluation.entries import (
+    Stacks,
+    entries_of,
+    first_tile,
+    in_tiles,
+    plain,
+    repaired,
+    widened,
+)
+from divax.evaluation.estimates import ESTIMATES
+from divax.evaluation.programs import Program, trace
+from divax.kernels.poison import poison
 from divax.measures.definition import Distribution
+from divax.measures.jensen_shannon import distillation_loss
+from divax.measures.renyi import renyi_divergence
+from divax.measures.signals import generalized_kl_divergence, itakura_saito_divergence
 
 _Measure = Callable[..., Array]
-_BLOCK_ELEMENTS = 2**20
-_REPAIR_ELEMENTS = 2**17
+# A divax measure, its arguments, and whether its table is to be transposed.
+_OwnCall = tuple[_Measure, Stacks, bool]
+# These close over nothing, so one compiled table serves every call.
+_OWN_MEASURES = (
+    *ESTIMATES,
+    renyi_divergence,
+    distillation_loss,
+    generalized_kl_divergence,
+    itakura_saito_divergence,
+)
+_NUMBER_KEYWORDS = {"base", "alpha", "weight", "temperature", "reverse"}
 
 
 def pairwise(
@@ -27,11 +50,13 @@ def pairwise(
 ) -> Array:
     """The table whose entry (i, j) is `measure(ps[i], qs[j])`.
 
-    Memory is the table plus a block, in the gradient too. Cross-entropy, KL, JS and Hellinger
-    take a fast route, and compute again only the entries that it would get wrong.
+    Memory is the table plus a block, in the gradient too. Cross-entropy, KL, JS, Hellinger, total
+    variation and χ² take a fast route, also behind a `functools.partial` or a lambda that only
+    passes its arguments on. They compute again just the entries that it would get wrong.
 
     Args:
-        measure: Any function of P and Q whose batch axes broadcast.
+        measure: Any function of P and Q whose batch axes broadcast. A function of your own is
+            traced on each call, so it sees the present values of what it closes over.
         ps: N distributions, in any form.
         qs: M distributions; `ps` by default.
         **keywords: Numbers for `measure`, such as `base` or `alpha`.
@@ -44,31 +69,35 @@ def pairwise(
         [[ 0. inf]
          [ 1.  0.]]
     """
-    p = as_form(ps, "ps")
-    q = p if qs is None else as_form(qs, "qs")
-    for name, form in (("ps", p), ("qs", q)):
-        if len(form.batch_shape) != 1:
-            raise ValueError(
-                f"{name} has rows of shape {form.batch_shape}, but must be one stack, such as "
-                "(N, classes). Reshape it, or use jax.vmap for several tables."
-            )
+    if not callable(measure):
+        raise TypeError(
+            f"measure must be a function, not {type(measure).__name__}. It comes first, as in "
+            "pairwise(divax.kl_divergence, ps, qs)."
+        )
     for name, value in keywords.items():
         if name in ("axis", "mask") or isinstance(value, str):
             raise TypeError(
                 f"pairwise does not take {name}=. It takes only numbers such as base and alpha: "
-                "put the classes last, and mask or reduce the table yourself."
+                "put the classes last, and mask or reduce the table yourself. Give any other "
+                "option to the measure with functools.partial."
             )
-    table, any_nan = _table(measure, p, q, keywords)
+    p = _stack(ps, "ps")
+    stacks = p, p if qs is None else _stack(qs, "qs"), keywords
+    call = _unwrapped(measure, stacks)
+    table, any_nan = _of_users_function(measure, stacks) if call is None else _of_own(*call)
     if is_concrete(any_nan) and any_nan:
-        # The measure itself explains invalid values; each side's rows keep their numbers.
-        rows, columns = (form.row_reader(form.batch_shape) for form in (p, q))
-        for i, j in ((jnp.arange(len(table)), 0), (0, jnp.arange(table.shape[1]))):
-            measure(_plain(rows(jnp.asarray(i))), _plain(columns(jnp.asarray(j))), **keywords)
+        _explain_invalid_rows(measure, stacks)
     return table
 
 
-def _plain(form: Form) -> Any:
-    return form.x if isinstance(form, Probabilities) else form
+def _stack(distributions: Distribution, name: str) -> Form:
+    form: Form = jax.tree.map(jnp.asarray, as_form(distributions, name).with_traced_options())
+    if len(form.batch_shape) != 1:
+        raise ValueError(
+            f"{name} has rows of shape {form.batch_shape}, but must be one stack, such as "
+            "(N, classes). Reshape it, or use jax.vmap for several tables."
+        )
+    return jax.tree.map(_replicated, form)
 
 
 def _replicated(x: Array) -> Array:
@@ -77,76 +106,96 @@ def _replicated(x: Array) -> Array:
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _table(measure: _Measure, p: Form, q: Form, keywords: dict[str, Any]) -> tuple[Array, Array]:
-    p, q = jax.tree.map(_replicated, (p, q))
-    exact = functools.partial(_exact, measure)
-    result = jax.eval_shape(exact, p, q, keywords)  # Also checks that the arguments fit.
+def _explain_invalid_rows(measure: _Measure, stacks: Stacks) -> None:
+    """Lets the measure raise its own error, in calls where each side's rows keep their numbers."""
+    rows, columns = (jnp.arange(form.batch_shape[0]) for form in stacks[:2])
+    entries_of(measure, stacks, rows, columns[0])
+    entries_of(measure, stacks, rows[0], columns)
+
+
+def _unwrapped(measure: _Measure, stacks: Stacks) -> _OwnCall | None:
+    """The call, if `measure` is divax's own or a `partial` that only gives it numbers."""
+    p, q, keywords = stacks
+    while type(measure) is functools.partial:
+        if measure.args or not measure.keywords.keys() <= _NUMBER_KEYWORDS:
+            return None
+        measure, keywords = measure.func, measure.keywords | keywords
+    is_own = any(measure is own for own in _OWN_MEASURES)
+    return (measure, (p, q, keywords), False) if is_own else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array, Array]:
+    entries = functools.partial(entries_of, measure)
+    p, q, keywords = stacks
+    given = {name: x for name, x in keywords.items() if x is not None}
     dense = all(isinstance(form, Probabilities | Logits | Counts) for form in (p, q))
-    if result.size and dense and measure in ESTIMATES and set(keywords) <= {"base"}:
-        fast = jax.custom_jvp(functools.partial(_repaired, measure, ESTIMATES[measure]))
-        fast.defjvp(lambda primals, tangents: jax.jvp(exact, primals, tangents))
-        table = fast(p, q, keywords)
+    plain_call = given.keys() <= {"base"} and jnp.ndim(given.get("base", 0)) == 0
+    if measure in ESTIMATES and dense and plain_call and 0 not in p.batch_shape + q.batch_shape:
+        first = jnp.zeros(1, jnp.int32)
+        dtype = jax.eval_shape(entries, stacks, first, first).dtype  # Also checks the arguments.
+        (p, q), estimate = widened((p, q)), ESTIMATES[measure]
+        table = repaired(entries, (p, q, {}), *estimate(p, q, dtype))
+        if "base" in given:
+            base = jnp.asarray(given["base"], dtype)
+            table /= jnp.log(poison(base, base > 1)) ** estimate.log_power
     else:
-        table = exact(p, q, keywords)
+        table = in_tiles(entries, stacks)
+    return table.T if transposed else table, jnp.isnan(table).any()
+
+
+def _of_users_function(measure: _Measure, stacks: Stacks) -> tuple[Array, Array]:
+    i, j = first_tile(stacks)
+    program, closure, result = trace(functools.partial(entries_of, measure), stacks, i, j)
+    if getattr(result, "shape", None) != (i.size, j.size):
+        raise ValueError(
+            f"measure must return one number for each pair of rows, but for rows of shapes "
+            f"{i.shape} and {j.shape} it returned {jax.tree.map(jnp.shape, result)}. Reduce over "
+            "the classes only, leave reduction= unset, and return one array."
+        )
+    call = _recognised(program, closure, stacks)
+    return _of_program(program, closure, stacks) if call is None else _of_own(*call)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_program(program: Program, closure: list[Array], stacks: Stacks) -> tuple[Array, Array]:
+    table = in_tiles(functools.partial(program, closure), stacks)
     return table, jnp.isnan(table).any()
 
 
-def _width(*forms: Form) -> int:
-    """About how many numbers a pair of rows involves."""
-    sizes = [x.size // max(1, form.batch_shape[0]) for form in forms for x in jax.tree.leaves(form)]
-    return max(1, *sizes)
+class _Spelling(NamedTuple):
+    """A way to pass two arguments on to a divax measure."""
+
+    measure: _Measure
+    form: Callable[[Any], Any]
+    base: Any
+    swapped: bool
+
+    def arguments(self, p: Any, q: Any, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
+        p, q = map(self.form, (q, p) if self.swapped else (p, q))
+        return p, q, keywords if self.base is None else keywords | {"base": self.base}
+
+    def __call__(self, p: Any, q: Any, **keywords: Any) -> Array:
+        p, q, keywords = self.arguments(p, q, keywords)
+        return self.measure(p, q, **keywords)
 
 
-def _entries(measure: _Measure, p: Form, q: Form, keywords: dict[str, Any]) -> Callable[..., Array]:
-    rows, columns = p.row_reader(p.batch_shape), q.row_reader(q.batch_shape)
-    return lambda i, j: measure(_plain(rows(i)), _plain(columns(j)), **keywords)
-
-
-def _exact(measure: _Measure, p: Form, q: Form, keywords: dict[str, Any]) -> Array:
-    """Every entry by the measure itself, a tile at a time."""
-    (n,), (m,), entries = p.batch_shape, q.batch_shape, _entries(measure, p, q, keywords)
-    pairs = max(1, _BLOCK_ELEMENTS // _width(p, q))
-    if n * m <= pairs:
-        return entries(jnp.arange(n)[:, None], jnp.arange(m)[None])
-    height = min(n, max(math.isqrt(pairs), pairs // m))
-    width = min(m, pairs // height)
-    down, across = math.ceil(n / height), math.ceil(m / width)
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def tile(number: Array) -> Array:
-        i = jnp.minimum(number // across * height + jnp.arange(height), n - 1)
-        j = jnp.minimum(number % across * width + jnp.arange(width), m - 1)
-        return entries(i[:, None], j[None])
-
-    tiles = lax.map(tile, jnp.arange(down * across)).reshape(down, across, height, width)
-    return tiles.transpose(0, 2, 1, 3).reshape(down * height, across * width)[:n, :m]
-
-
-def _repaired(
-    measure: _Measure, estimate: Estimate, p: Any, q: Any, keywords: dict[str, Any]
-) -> Array:
-    """The estimated table, with each doubtful entry replaced by the measure's own."""
-    log_p, log_q = log_probabilities(p), log_probabilities(q)
-    dtype = working_dtype(log_p, log_q)
-    table, scale = estimate.table(log_p.astype(dtype), log_q.astype(dtype))
-    # Rounding is a few units of the cancelling terms, and the contract allows 1e-4 in float32.
-    doubtful = table <= 0.02 * estimate.power * scale
-    table = jnp.maximum(table, 0)
-    if keywords.get("base") is not None:
-        table /= jnp.log(jnp.where(keywords["base"] > 1, keywords["base"], jnp.nan).astype(dtype))
-    table = table if estimate.power == 1 else jnp.sqrt(table)
-
-    entries, (n, m) = _entries(measure, p, q, keywords), table.shape
-    size = min(n * m, max(1, _REPAIR_ELEMENTS // log_p.shape[-1]))
-    ends = jnp.cumsum(doubtful.sum(-1, dtype=jnp.int32))
-
-    def repair(step: Array, table: Array) -> Array:
-        # The k-th doubtful entry: its row from the running count, then its place in that row.
-        k = jnp.minimum(step * size + jnp.arange(size, dtype=jnp.int32), ends[-1] - 1)
-        i = jnp.searchsorted(ends, k, side="right")
-        from_end = lax.cumsum(doubtful[i].astype(jnp.int32), axis=1, reverse=True)
-        j = jnp.sum(from_end >= (ends[i] - k)[:, None], axis=-1, dtype=jnp.int32) - 1
-        return table.at[i, j].set(entries(i, j))
-
-    return lax.fori_loop(0, (ends[-1] + size - 1) // size, repair, table)
+def _recognised(program: Program, closure: list[Any], stacks: Stacks) -> _OwnCall | None:
+    """The call with a fast route whose jaxpr is the same as the user's function's, if any is."""
+    p, q, keywords = stacks
+    arrays = isinstance(p, Probabilities) and isinstance(q, Probabilities)
+    forms: list[Callable[[Any], Any]] = [lambda x: x, *([Logits, Counts] if arrays else [])]
+    bases = [None, *program.numbers, *(x for x in closure if jnp.ndim(x) == 0)]
+    candidates = itertools.product(filter(program.ends_in, ESTIMATES), forms, bases, (False, True))
+    for spelling in itertools.starmap(_Spelling, candidates):
+        try:
+            other, used, _ = trace(
+                functools.partial(entries_of, spelling), stacks, *first_tile(stacks)
+            )
+        except (TypeError, ValueError):  # The user's function made these arguments fit.
+            continue
+        if other == program and all(map(operator.is_, used, closure)):
+            first, second, keywords = spelling.arguments(plain(p), plain(q), keywords)
+            own = as_form(first, "ps"), as_form(second, "qs"), keywords
+            return spelling.measure, own, spelling.swapped
+    return None
