@@ -131,6 +131,8 @@ def repaired(entries: Entries, stacks: Stacks, table: Array, doubtful: Array) ->
         # A step adds to the whole gradient, so it takes at least as many entries as that has rows.
         zeros = [jnp.zeros_like(arrays[position]) for position in inputs]
         totals = _over_chosen(arrays[1], max(size, *cotangent.shape), add, zeros)
+        # Each entry's gradient saturates if it would overflow, and so does their sum.
+        totals = [jnp.clip(x, jnp.finfo(x.dtype).min, jnp.finfo(x.dtype).max) for x in totals]
         return [jnp.where(arrays[1], 0, cotangent)] * (0 in moving) + totals
 
     def reference(arrays: list[Array]) -> Array:

@@ -91,7 +91,8 @@ def pairwise(
 
 
 def _stack(distributions: Distribution, name: str) -> Form:
-    form: Form = jax.tree.map(jnp.asarray, as_form(distributions, name).with_traced_options())
+    form = as_form(distributions, name).with_traced_options()
+    form = jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), form)
     if len(form.batch_shape) != 1:
         raise ValueError(
             f"{name} has rows of shape {form.batch_shape}, but must be one stack, such as "
