@@ -48,6 +48,7 @@ def test_the_gradient_of_each_entry(name, form):
         expected = oracle.gradient(functools.partial(exact, b=b), a)
         assert oracle.gradient_error(in_p[i, j, i], expected) < 1e-3, (i, j)
         expected = oracle.gradient(functools.partial(exact, a), b)
+        expected = expected.clip(np.finfo(np.float32).min)  # A gradient saturates.
         assert oracle.gradient_error(in_q[i, j, j], expected) < 1e-4, (i, j)
         assert not np.delete(in_q[i, j], j, 0).any()
 
