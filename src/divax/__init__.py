@@ -13,7 +13,6 @@ from divax.evaluation.pairwise import pairwise
 from divax.measures.estimators import estimate_entropy
 from divax.measures.f_divergences import (
     chi_squared_divergence,
-    f_divergence,
     hellinger_distance,
     total_variation,
 )
@@ -24,6 +23,7 @@ from divax.measures.sampled import sampled_kl
 from divax.measures.shannon import Decomposition, cross_entropy, decompose, entropy, kl_divergence
 from divax.measures.signals import generalized_kl_divergence, itakura_saito_divergence
 from divax.measures.tables import conditional_entropy, mutual_information
+from divax.measures.users_f import f_divergence
 
 __version__ = "0.1.0"
 

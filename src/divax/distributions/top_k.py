@@ -16,12 +16,13 @@ from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.pairing import layout_of, log_probabilities
 from divax.distributions.problems import Problem, raise_first
 from divax.distributions.tempering import tempered
+from divax.kernels.buckets import log_sum_exp
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.poison import poison
 from divax.kernels.roles import Features
 from divax.kernels.rows import blank
 from divax.kernels.slots import distinct_slots
-from divax.kernels.top_k import TopKRows, log_sum_exp
+from divax.kernels.top_k import TopKRows
 from divax.kernels.views import Side
 
 

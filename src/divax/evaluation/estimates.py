@@ -20,6 +20,8 @@ from divax.distributions.pairing import layout_of
 from divax.evaluation.pair_sums import inner_products, symmetric_sum
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.differentiable import differentiable_view
+from divax.kernels.double_word import is_nonzero
+from divax.kernels.logarithms import log, log1p
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
 from divax.kernels.resolve import resolve
@@ -61,7 +63,7 @@ def _side(form: Categorical, dtype: np.dtype, steep: bool) -> Side:
     layout = replace(layout_of({"the stack": form}, axis=-1), dtype=dtype)
     (rows,), axis = resolve((form.rows(layout),), None, ClassAxis(layout.classes), dtype)
     if steep and rows.linear:  # An infinite slope is taken as 0.
-        held = jnp.where(rows.support(axis), rows.values, lax.stop_gradient(rows.values))
+        held = jnp.where(is_nonzero(rows.values), rows.values, lax.stop_gradient(rows.values))
         rows = replace(rows, values=held)
     (side,) = sides_of(differentiable_view(Operands((rows,)), axis, dtype))
     side.prob, side.log_sum = poison((side.prob, side.log_sum), side.valid)
@@ -155,7 +157,7 @@ def _total_variation(p: Side, q: Side) -> _Table:
 
 def _log_or_zero(x: Array) -> Array:
     """Below this limit x log x is as good as 0, and its second derivative would overflow."""
-    return jnp.log(jnp.where(x > jnp.finfo(x.dtype).tiny ** 0.48, x, 1))
+    return log(jnp.where(x > jnp.finfo(x.dtype).tiny ** 0.48, x, 1))
 
 
 def _js_term(p: Array, log_p: Array, q: Array, log_q: Array) -> Array:
@@ -166,7 +168,7 @@ def _js_term(p: Array, log_p: Array, q: Array, log_q: Array) -> Array:
 _twice_js = symmetric_sum(
     _js_term,
     # log(p/m) - log 2, which does not cancel when P and Q hardly overlap.
-    slope=lambda p, q: -jnp.log1p(q / jnp.maximum(p, jnp.finfo(p.dtype).tiny)),
+    slope=lambda p, q: -log1p(q / jnp.maximum(p, jnp.finfo(p.dtype).tiny)),
     features=lambda p: [p, _log_or_zero(p)],
 )
 

@@ -24,10 +24,11 @@ from divax.evaluation.entries import (
     widened,
 )
 from divax.evaluation.estimates import ESTIMATES
-from divax.evaluation.programs import Program, trace
+from divax.kernels.logarithms import log
 from divax.kernels.poison import poison
 from divax.measures.definition import Distribution
 from divax.measures.jensen_shannon import distillation_loss
+from divax.measures.programs import Program, trace
 from divax.measures.renyi import renyi_divergence
 from divax.measures.signals import generalized_kl_divergence, itakura_saito_divergence
 
@@ -139,7 +140,7 @@ def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array,
         table = repaired(entries, (p, q, {}), *estimate(p, q, dtype))
         if "base" in given:
             base = jnp.asarray(given["base"], dtype)
-            table /= jnp.log(poison(base, base > 1)) ** estimate.log_power
+            table /= log(poison(base, base > 1)) ** estimate.log_power
     else:
         table = in_tiles(entries, stacks)
     return table.T if transposed else table, jnp.isnan(table).any()

@@ -3,7 +3,8 @@
 When Q is near P, one rounding of the bucket's mass would outweigh their difference.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +12,17 @@ import numpy as np
 from jax import Array, lax
 
 from divax.kernels import double_word as dw
-from divax.kernels import primitive
-from divax.kernels.blocks import in_blocks
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.operands import Operands
-from divax.kernels.primitive import Target
-from divax.kernels.setting import Setting
+from divax.kernels.fusion import fused
+from divax.kernels.logarithms import log, log1p
+from divax.kernels.poison import poison
+from divax.kernels.rows import LogitRows, Rows, WeightRows, blank
+from divax.kernels.series import decay
 from divax.kernels.views import Side
 
 # If Σ (√p - √q)² exceeds this share of the bucket's mass, a relative error in that mass changes a
 # divergence by at most about six times as much.
 _NEAR = 0.1
-
-
-def split_listed(x: Array, indices: Array, axis: ClassAxis, absent: float) -> tuple[Array, Array]:
-    """The entries of `x` at `indices`, and `x` with `absent` in their place.
-
-    A negative index is an empty slot, whose entry is `absent`.
-    """
-    batch = jnp.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
-    x, indices = (jnp.broadcast_to(a, (*batch, a.shape[-1])) for a in (x, indices))
-    local = indices if axis.name is None else indices - lax.axis_index(axis.name) * axis.size
-    local = jnp.where(local < 0, axis.size, local)  # Another shard's; it must not wrap round.
-    listed = jnp.take_along_axis(x, local, axis=-1, mode="fill", fill_value=0)
-    others = jnp.put_along_axis(x, local, absent, axis=-1, inplace=False, mode="drop")
-    listed = listed if axis.name is None else lax.psum(listed, axis.name)
-    return jnp.where(indices < 0, absent, listed), others
 
 
 def joined(listed: Array, bucket: Array) -> Array:
@@ -46,70 +32,135 @@ def joined(listed: Array, bucket: Array) -> Array:
     return jnp.concatenate(parts, axis=-1)
 
 
-def remaining_mass(logs: dw.DoubleWord, axis: ClassAxis) -> dw.DoubleWord:
-    """`1 - Σ exp(logs)`, to twice a float's precision, for a sum that is not far above 1."""
-    probs = jnp.exp(logs.hi)
-    # One Newton step on an exact logarithm recovers the rounding error of each exponential.
-    exact = dw.log_ratio(jnp.where(probs > 0, probs, 1), jnp.ones_like(probs))
-    errors = jnp.where(probs > 0, probs * ((logs.hi - exact.hi) + (logs.lo - exact.lo)), 0)
+def remaining_mass(
+    logs: dw.DoubleWord, axis: ClassAxis, wanted: Array | bool = True
+) -> dw.DoubleWord:
+    """`1 - Σ exp(logs)`, to twice a float's precision, for a sum that is not far above 1.
+
+    The CPU kernel skips the rows that are not `wanted`.
+    """
+    probs, errors = dw.exp(logs)
     # Multiples of a unit add up exactly, and what two units leave is too small to round.
     unit = 2 * float(jnp.finfo(probs.dtype).eps)
     finer = unit**2 * 2 ** (axis.total_size - 1).bit_length()
     first = jnp.round(probs / unit) * unit
     second = jnp.round((probs - first) / finer) * finer
-    left = dw.two_sum(1 - axis.sum(first), -axis.sum(second))
-    return dw.two_sum(left.hi, left.lo - axis.sum(((probs - first) - second) + errors))
+    parts = first, second, ((probs - first) - second) + errors
+    first, second, rest = (axis.sum(jnp.where(wanted, x, 0)) for x in parts)
+    left = dw.two_sum(1 - first, -second)
+    return dw.two_sum(left.hi, left.lo - rest)
 
 
-def lost_to_rounding(side: Side, rounded: dw.DoubleWord, indices: Array, partner: Array) -> Array:
-    """The exact log-weights of the listed classes and the bucket, less the `rounded` ones.
+def log_sum_exp(x: Array, axis: ClassAxis) -> Array:
+    """`log Σ exp(x)`, with a zero gradient where all of `x` is `-inf`."""
+    top = axis.max(x)
+    empty = top == -jnp.inf
+    total = axis.sum(decay(jnp.where(empty, 0, top) - x)[0])
+    return top + log(jnp.where(empty, 1, total))
 
-    The bucket's sum is costly, so rows that are far from the log-probabilities `partner` may
-    get 0 for it.
+
+def finite_rows(logits: Array, low: Array) -> LogitRows:
+    """Rows with `where` in place of -inf, at which `debug_infs` would stop a gradient."""
+    present = logits != -jnp.inf
+    return LogitRows(jnp.where(present, logits, 0), where=present, low=low)
+
+
+def _split(rows: Rows, indices: Array, axis: ClassAxis) -> tuple[Rows, Array]:
+    """The listed classes of `rows`, and which classes are not listed. Empty slots are negative."""
+    local = indices if axis.name is None else indices - lax.axis_index(axis.name) * axis.size
+    local = jnp.where(local < 0, axis.size, local)  # Another shard's; it must not wrap round.
+    everything = jnp.ones_like(local, bool, (*local.shape[:-1], axis.size))
+    unlisted = jnp.put_along_axis(everything, local, False, axis=-1, inplace=False, mode="drop")
+
+    def listed(x: Array | None) -> Array | None:
+        if x is None:
+            return None
+        x = jnp.take_along_axis(x, local, axis=-1, mode="fill", fill_value=0)
+        return x if axis.name is None else lax.psum(x, axis.name).astype(x.dtype)
+
+    fields = [name for name in ("values", "where", "low") if hasattr(rows, name)]
+    return replace(rows, **{name: listed(getattr(rows, name)) for name in fields}), unlisted
+
+
+def _scaled(rows: Rows, top: Array) -> Array:
+    """The log-weights of logits, or the weights of anything else, in a differentiable form."""
+    if not isinstance(rows, LogitRows):
+        values = rows.values.astype(top.dtype)
+        return values if rows.option is None else values + rows.option
+    gap = rows.logits(top.dtype) - top
+    if rows.option is None:
+        return gap
+    # The derivative in the temperature must stay finite too.
+    lowest = jnp.finfo(top.dtype).min * jnp.minimum(lax.stop_gradient(rows.option), 1) ** 2 / 2
+    return jnp.where(gap == -jnp.inf, gap, jnp.maximum(gap, lowest) * (1 / rows.option))
+
+
+def _bucket(
+    axis: ClassAxis, dtype: np.dtype, rows: Rows, keep: Array | None, unlisted: Array
+) -> list[Array]:
+    """The row's largest value, the bucket's total, and 1 if the row is valid."""
+    rows = rows if keep is None else blank(rows, keep, axis)
+    side = Side(lax.stop_gradient(rows), axis, dtype)
+    scaled = _scaled(rows, side.top)
+    if isinstance(rows, LogitRows):  # A NaN shows in the bucket, or among the listed classes.
+        valid = rows.valid(side.top, side.top, axis)
+        total = log_sum_exp(jnp.where(unlisted, scaled, -jnp.inf), axis)
+    else:
+        valid, total = side.valid, axis.sum(jnp.where(unlisted, scaled, 0))
+    return [side.top, total, valid.astype(dtype)]
+
+
+def _exact_logs(rows: Rows, top: Array, axis: ClassAxis) -> tuple[dw.DoubleWord, Array]:
+    side = Side(rows, axis, top.dtype)
+    side.top = top
+    return side.log_weight_words, side.support
+
+
+def _lost_in_bucket(
+    axis: ClassAxis, rows: Rows, top: Array, unlisted: Array, rounded: dw.DoubleWord, near: Array
+) -> list[Array]:
+    """The bucket's exact log-weight less the `rounded` one, in the rows that are `near`."""
+    logs, support = _exact_logs(rows, top, axis)
+    hi, lo = dw.add(logs, dw.DoubleWord(-rounded.hi, -rounded.lo))
+    shares = dw.DoubleWord(jnp.where(unlisted & support, hi, -jnp.inf), lo)
+    return [jnp.where(near, log1p(-remaining_mass(shares, axis, near).hi), 0)]
+
+
+def coarsened(
+    rows: Rows, keep: Array | None, indices: Array, partner: Array, axis: ClassAxis, dtype: np.dtype
+) -> tuple[Rows, Array]:
+    """`rows` over the listed classes and the bucket, and the bucket's log-probability.
+
+    `partner` holds the other side's log-probabilities of those. The bucket's exact sum is costly,
+    so the rows that are far from it do without.
     """
-    p, q = jnp.exp(lax.stop_gradient(partner)), jax.nn.softmax(rounded.hi)
-    distance = jnp.sum(jnp.square(jnp.sqrt(p) - jnp.sqrt(q)), axis=-1, keepdims=True)
-    near = distance < _NEAR * jnp.maximum(p, q)[..., -1:]
-    operands = Operands((side.rows,), near, (indices, *rounded))
-    return primitive.apply(_Rounding(Setting(side.axis, side.dtype)), operands)[0]
+    batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in jax.tree.leaves((rows, keep, indices))))
+    if rows.values.shape[:-1] != batch and jnp.issubdtype(rows.values.dtype, jnp.floating):
+        rows = replace(rows, values=rows.values.astype(dtype))  # Its gradient is a sum over rows.
+    listed, unlisted = _split(rows, indices, axis)
+    listed_axis, logits = ClassAxis(indices.shape[-1]), isinstance(rows, LogitRows)
+    listed = listed if keep is None else blank(listed, keep, listed_axis)
+    top, bucket, valid = fused(
+        functools.partial(_bucket, axis, dtype), rows, keep, unlisted, axis=axis
+    )
+    coarse = joined(jnp.where(indices < 0, -jnp.inf if logits else 0, _scaled(listed, top)), bucket)
 
+    rows, listed, top, held, partner = lax.stop_gradient((rows, listed, top, coarse, partner))
+    rounded = dw.DoubleWord(held, jnp.zeros_like(held)) if logits else dw.log_ratio(held, top)
+    log_probs = jnp.where(held == 0, -jnp.inf, rounded.hi) if not logits else held
+    log_probs -= log_sum_exp(log_probs, ClassAxis(held.shape[-1]))
+    distance = jnp.sum(jnp.square(jnp.exp(partner / 2) - jnp.exp(log_probs / 2)), -1, keepdims=True)
+    near = distance < _NEAR * jnp.exp(jnp.maximum(partner, log_probs)[..., -1:])
 
-@dataclass(frozen=True)
-class _Rounding:
-    """The operation behind `lost_to_rounding`. `keep` marks the rows whose bucket matters."""
-
-    setting: Setting
-
-    def sketch(self, operands: Operands) -> list[Array]:
-        (rows,), (indices, hi, lo), near = operands.rows, operands.parameters, operands.keep
-        assert near is not None
-        axis = self.setting.axis
-
-        def exact_logs() -> dw.DoubleWord:
-            side = Side(rows, axis, self.setting.dtype)
-            logs = side.log_weight_words
-            return logs._replace(hi=jnp.where(side.support, logs.hi, -jnp.inf))
-
-        def in_bucket() -> Array:
-            logs, bucket = exact_logs(), dw.DoubleWord(hi[..., -1:], lo[..., -1:])
-            others = split_listed(logs.hi, indices, axis, -np.inf)[1]
-            shares = dw.subtract(logs._replace(hi=others), bucket)
-            shares = shares._replace(hi=jnp.where(others == -jnp.inf, -jnp.inf, shares.hi))
-            return jnp.where(near, jnp.log1p(-remaining_mass(shares, axis).hi), 0)
-
-        listed_hi, listed_lo = (split_listed(x, indices, axis, 0)[0] for x in exact_logs())
-        listed = (listed_hi - hi[..., :-1]) + (listed_lo - lo[..., :-1])
-        bucket = lax.cond(near.any(), in_bucket, lambda: jnp.zeros_like(near, hi.dtype))
-        low = joined(listed, bucket)
-        # Anything larger belongs to a class that was removed, or has saturated.
-        return [jnp.where(abs(low) < 1e-3, low, 0)]
-
-    def evaluate(self, operands: Operands, target: Target) -> list[Array]:
-        if self.setting.wants_blocks(target):
-            return in_blocks(self.sketch, operands, self.setting.axis.size)
-        return self.sketch(operands)
-
-    def differentiate(
-        self, operands: Operands, tangents: Operands
-    ) -> tuple[list[Array], list[None]]:
-        return primitive.apply(self, operands), [None]
+    last = dw.DoubleWord(*(x[..., -1:] for x in rounded))
+    lost = functools.partial(_lost_in_bucket, axis)
+    in_bucket = lax.cond(
+        near.any(),
+        lambda: fused(lost, rows, top, unlisted, last, near, axis=axis)[0],
+        lambda: jnp.zeros_like(near, dtype),
+    )
+    exact = _exact_logs(listed, top, listed_axis)[0]
+    low = joined((exact.hi - rounded.hi[..., :-1]) + (exact.lo - rounded.lo[..., :-1]), in_bucket)
+    # Anything larger belongs to a class that was removed, or has saturated.
+    low, coarse = jnp.where(abs(low) < 1e-3, low, 0), poison(coarse, valid > 0)
+    return finite_rows(coarse, low) if logits else WeightRows(coarse, low=low), log_probs[..., -1:]

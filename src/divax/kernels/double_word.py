@@ -181,6 +181,28 @@ def log_ratio(x: Array, y: Array) -> DoubleWord:
     return ordered_sum(*_add_smaller(DoubleWord(whole.hi, whole.lo + octaves * ln2.lo), series))
 
 
+def exp(x: DoubleWord) -> DoubleWord:
+    """`exp(x)`, for `x` from far below 0 to about 1. It is 0 below the normal range."""
+    dtype = x.hi.dtype
+    ln2, hi = _constant(_LN2, dtype), jnp.maximum(x.hi, 2 * math.log(jnp.finfo(dtype).tiny))
+    # x = n log 2 + r + shift, where |r| < 0.35 is exact and the shift is about a rounding error.
+    octaves = jnp.round(hi * math.log2(math.e))
+    r = residual(hi, octaves, jnp.full_like(hi, ln2.hi))
+    shift = jnp.where(hi == x.hi, x.lo, 0) - octaves * ln2.lo
+    # Only the first few terms of 1 + r + r²/2 + ... are large enough for their rounding to matter.
+    exact_terms, terms = (4, 10) if dtype == jnp.float32 else (7, 19)
+    series = two_product(r, horner(r, [1 / math.factorial(n) for n in range(exact_terms, terms)]))
+    for n in reversed(range(exact_terms)):
+        series = _add_smaller(_constant(Fraction(1, math.factorial(n)), dtype), series)
+        if n:
+            product = two_product(series.hi, r)
+            series = DoubleWord(product.hi, product.lo + series.lo * r)
+    # Adding 1.5 * 2**23 leaves an integer in a float32's low bits.
+    exponent = signed_bits(octaves.astype(jnp.float32) + 1.5 * 2**23) - 0x4B400000
+    scale = power_of_two(exponent, dtype)
+    return DoubleWord(series.hi * scale, (series.lo + series.hi * shift) * scale)
+
+
 def _add_smaller(a: DoubleWord, b: DoubleWord) -> DoubleWord:
     total = ordered_sum(a.hi, b.hi)
     return DoubleWord(total.hi, total.lo + (a.lo + b.lo))

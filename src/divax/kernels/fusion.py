@@ -17,17 +17,17 @@ from divax.kernels.setting import Setting
 RowFunction = Callable[..., Sequence[Array]]
 
 
-def fused(function: RowFunction, *arrays: Array) -> list[Array]:
-    """`function(*arrays)`, for elementwise operations and sums or maxima over the last axis.
+def fused(function: RowFunction, *arguments: Any, axis: ClassAxis | None = None) -> list[Array]:
+    """`function(*arguments)`, for elementwise operations and sums or maxima over the last axis.
 
-    The arrays have one rank, batch axes that broadcast, and a last axis of classes or of length
-    1. So do the results, which are floats. `function` must not close over traced values.
+    The arguments are pytrees of arrays with one rank, batch axes that broadcast, and a last axis
+    of classes or of length 1. So are the results, which are floats. `function` must not close over
+    traced values. If the classes are split across devices, `axis` says how.
     """
-    classes = max(x.shape[-1] for x in arrays)
-    one_row = [jax.ShapeDtypeStruct((1, x.shape[-1]), x.dtype) for x in arrays]
-    kinds = tuple(Kind(x.shape[-1] > 1, x.dtype) for x in jax.eval_shape(function, *one_row))
+    axis = axis or ClassAxis(max(x.shape[-1] for x in jax.tree.leaves(arguments)))
+    kinds = tuple(Kind(x.shape[-1] > 1, x.dtype) for x in jax.eval_shape(function, *arguments))
     dtype = np.dtype(jnp.float64 if any(x.dtype == jnp.float64 for x in kinds) else jnp.float32)
-    return _Fused(Setting(ClassAxis(classes), dtype), function, kinds)(Operands((), None, arrays))
+    return _Fused(Setting(axis, dtype), function, kinds)(Operands((), None, arguments))
 
 
 @dataclass(frozen=True)

@@ -161,22 +161,19 @@ class WeightRows:
         values, error = self.parts(dtype)
         return self.low if error is None else _plus(_relative_error(error, values), self.low)
 
-    def _lost_below_top(self, top: Array, axis: ClassAxis) -> Array | None:
-        values, error = self.parts(top.dtype)
-        if error is None:
-            return None
-        top_error = axis.max(jnp.where(dw.bits_of(values) == dw.bits_of(top), error, -jnp.inf))
-        return _relative_error(error, values) - _relative_error(top_error, top)
-
     def log_weight(self, top: Array, axis: ClassAxis) -> Array:
         """Their logarithms on the support."""
-        logs = log_of_quotient(self.parts(top.dtype)[0], top)
-        return _plus(logs, self._lost_below_top(top, axis))
+        values, error = self.parts(top.dtype)
+        logs = log_of_quotient(values, top)
+        if error is None:
+            return logs
+        top_error = axis.max(jnp.where(dw.bits_of(values) == dw.bits_of(top), error, -jnp.inf))
+        return logs + (_relative_error(error, values) - _relative_error(top_error, top))
 
     def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
         """The same, to twice a float's precision."""
         hi, lo = dw.log_ratio(self.parts(top.dtype)[0], top)
-        lo = _plus(_plus(lo, self._lost_below_top(top, axis)), self.low)
+        lo = _plus(lo, self.lost_log(top.dtype))
         return ExactLog(jnp.where(self.support(top, axis), hi, -jnp.inf), lo, jnp.zeros_like(top))
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from divax.kernels import double_word as dw
-from divax.kernels.buckets import joined, lost_to_rounding, remaining_mass, split_listed
+from divax.kernels.buckets import coarsened, finite_rows, joined, remaining_mass
 from divax.kernels.class_axis import ClassAxis
+from divax.kernels.logarithms import log
 from divax.kernels.poison import poison
 from divax.kernels.roles import Features
-from divax.kernels.rows import SUM_TOLERANCE, LogitRows, Rows, WeightRows, blank, is_masked_out
+from divax.kernels.rows import SUM_TOLERANCE, Rows, is_masked_out
 from divax.kernels.series import with_value
 from divax.kernels.slots import Slots, distinct_slots
-from divax.kernels.views import Side
 
 
 @jax.tree_util.register_dataclass
@@ -43,62 +43,15 @@ class TopKRows:
         return of_partner or self.classes
 
 
-def log_sum_exp(x: Array, axis: ClassAxis) -> Array:
-    """`log Σ exp(x)`, with a zero gradient where all of `x` is `-inf`."""
-    top = axis.max(x)
-    empty = top == -jnp.inf
-    total = axis.sum(jnp.exp(x - jnp.where(empty, 0, top)))
-    return top + jnp.log(jnp.where(empty, 1, total))
-
-
-def _log_share(log_weights: Array) -> Array:
-    return jax.nn.log_softmax(log_weights)[..., -1:]
-
-
-def _finite_rows(logits: Array, low: Array) -> LogitRows:
-    """Rows with `where` in place of -inf, at which `debug_infs` would stop a gradient."""
-    present = logits != -jnp.inf
-    return LogitRows(jnp.where(present, logits, 0), where=present, low=low)
-
-
-def _coarse(
-    rows: Rows, indices: Array, partner: Array, axis: ClassAxis, dtype: np.dtype
-) -> tuple[Rows, Array]:
-    """The other side over the listed classes and the bucket, and its bucket's log-probability."""
-    values, side = rows.values.astype(dtype), Side(lax.stop_gradient(rows), axis, dtype)
-    if isinstance(rows, LogitRows):
-        shifted = jnp.where(side.support, values - side.top, 0)
-        if rows.option is not None:
-            lowest = jnp.finfo(dtype).min * jnp.minimum(lax.stop_gradient(rows.option), 1) ** 2 / 2
-            shifted = jnp.maximum(shifted, lowest) / rows.option
-        shifted = jnp.where(side.support, shifted, -jnp.inf)
-        listed, others = split_listed(shifted, indices, axis, -np.inf)
-        bucket = log_sum_exp(others, axis)
-        coarse = joined(listed, bucket)
-        rounded = dw.DoubleWord(lax.stop_gradient(coarse), jnp.zeros_like(coarse))
-        valid = rows.valid(side.top, side.top, axis)
-        low = lost_to_rounding(side, rounded, indices, partner)
-        return _finite_rows(poison(coarse, valid), low), _log_share(rounded.hi)
-    listed, others = split_listed(
-        values if rows.option is None else values + rows.option, indices, axis, 0
-    )
-    bucket = axis.sum(others)
-    coarse = joined(listed, bucket)
-    rounded = dw.log_ratio(lax.stop_gradient(coarse), side.top)
-    low = lost_to_rounding(side, rounded, indices, partner)
-    log_bucket = jnp.where(bucket == 0, -jnp.inf, _log_share(rounded.hi))
-    return WeightRows(poison(coarse, side.valid), low=low), log_bucket
-
-
 def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
     """The mass that `log_probs` leave, its logarithm, and that logarithm's low word."""
     held = lax.stop_gradient(log_probs)
     exact = remaining_mass(dw.DoubleWord(held, jnp.zeros_like(held)), ClassAxis(held.shape[-1]))
     tail = with_value(exact.hi, -jnp.sum(jnp.exp(log_probs), axis=-1, keepdims=True))
     positive = jnp.where(tail > 0, exact.hi, 1)
-    log = dw.log_ratio(positive, jnp.ones_like(positive))
-    log_tail = with_value(log.hi, jnp.log(jnp.where(tail > 0, tail, 1)))
-    low = jnp.where(tail > 0, log.lo + exact.lo / positive, 0)
+    words = dw.log_ratio(positive, jnp.ones_like(positive))
+    log_tail = with_value(words.hi, log(jnp.where(tail > 0, tail, 1)))
+    low = jnp.where(tail > 0, words.lo + exact.lo / positive, 0)
     return tail, jnp.where(tail > 0, log_tail, -jnp.inf), low
 
 
@@ -112,7 +65,7 @@ def _at_least_hidden(
     logs = lax.stop_gradient(jnp.where(log_probs == -jnp.inf, 0, log_probs))
     spread = jnp.sum(jnp.exp(logs) * abs(logs), axis=-1, keepdims=True)
     hidden = spread * float(jnp.finfo(stored).eps) + 2 * float(jnp.finfo(logs.dtype).eps)
-    least = jnp.minimum(log_bucket, jnp.log(hidden))
+    least = jnp.minimum(log_bucket, log(hidden))
     raised = least > log_tail
     return jnp.where(raised, least, log_tail), jnp.where(raised, 0, low)
 
@@ -138,18 +91,19 @@ def coarsen(
 
     coarse = None
     if others:
-        other = others[0] if keep is None else blank(others[0], keep, axis)
-        coarse, log_bucket = _coarse(other, indices, joined(log_probs, log_tail), axis, dtype)
+        partner = joined(log_probs, log_tail)
+        coarse, log_bucket = coarsened(others[0], keep, indices, partner, axis, dtype)
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
             limit = jnp.where(slots.count == axis.total_size, SUM_TOLERANCE, rounding)
-            log_tail = jnp.where((log_bucket < MASKED) & (tail <= limit), -jnp.inf, log_tail)
+            nothing_left = is_masked_out(log_bucket, jnp.zeros_like(log_bucket))
+            log_tail = jnp.where(nothing_left & (tail <= limit), -jnp.inf, log_tail)
             if top_k is sides[1]:
                 log_tail, tail_low = _at_least_hidden(
                     log_tail, tail_low, log_bucket, log_probs, given.dtype
                 )
-    listed = _finite_rows(
+    listed = finite_rows(
         poison(joined(log_probs, log_tail), ~invalid if keep is None else ~(invalid & keep)),
         joined(jnp.zeros_like(log_probs), tail_low),
     )

@@ -16,13 +16,12 @@ from divax.distributions.precision import read_once
 from divax.distributions.problems import Problem, not_advising
 from divax.kernels.class_axis import AxisName
 from divax.kernels.double_word import horner
+from divax.kernels.logarithms import log1p
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.series import one_minus_exp
 from divax.kernels.views import Side
 from divax.measures.definition import Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
-
-_TABLE_SIZE = 64
 
 
 def _counts(p: Side) -> Array:
@@ -34,22 +33,20 @@ def _miller_madow(p: Side) -> Array:
     return p.entropy + (seen - 1) / (2 * p.axis.sum(_counts(p)))
 
 
-def _grassberger_table() -> np.ndarray:
-    """`log n - G(n)` for small n. G(1) = -γ - log 2, and G grows by 2/(n - 1) at each even n."""
-    n = np.arange(1, _TABLE_SIZE)
-    steps = np.where(n % 2 == 0, 2 / np.maximum(n - 1, 1), 0)
-    return np.append(0, np.log(n) - (np.cumsum(steps) - np.euler_gamma - math.log(2)))
-
-
 def _grassberger(p: Side) -> Array:
+    """H(p) + Σ p (log n - G(n))."""
     counts = lax.stop_gradient(_counts(p))
-    index = jnp.minimum(counts, _TABLE_SIZE - 1).astype(jnp.int32)
-    small = jnp.asarray(_grassberger_table(), p.dtype)[index]
     # G(2m) = G(2m + 1) = ψ(m + ½) + log 2, and this is the series of ψ(m + ½) - log m.
-    m = jnp.floor(jnp.maximum(counts, _TABLE_SIZE) / 2)
+    least = 8 if p.dtype == jnp.float32 else 32
+    m = jnp.floor(jnp.maximum(counts, least) / 2)
     excess = horner(1 / (m * m), [0, 1 / 24, -7 / 960, 31 / 8064, -127 / 30720])
-    large = jnp.log1p((counts % 2) / (2 * m)) - excess
-    return p.entropy + p.axis.sum(p.prob * jnp.where(counts < _TABLE_SIZE, small, large))
+    correction = log1p(jnp.maximum(counts - 2 * m, 0) / (2 * m)) - excess
+    # Below that, G(1) = -γ - log 2, and G grows by 2/(n - 1) at each even n.
+    g = -np.euler_gamma - math.log(2)
+    for n in range(1, least):
+        g += 0 if n % 2 else 2 / (n - 1)
+        correction = jnp.where(counts == n, math.log(n) - g, correction)
+    return p.entropy + p.axis.sum(p.weight * correction) * p.top_prob
 
 
 def _chao_shen(p: Side) -> Array:
@@ -57,10 +54,10 @@ def _chao_shen(p: Side) -> Array:
     total = p.axis.sum(counts)
     # If every class was seen once, the usual convention keeps the coverage above 0.
     singletons = jnp.minimum(p.axis.sum((counts == 1).astype(p.dtype)), total - 1)
-    log_covered = jnp.log1p(-singletons / total) + p.log_prob
+    log_covered = log1p(-singletons / total) + p.log_prob
     covered = jnp.exp(log_covered)
     uncertain = p.support & (covered < 1)
-    seen = one_minus_exp(-total * jnp.log1p(-jnp.where(uncertain, covered, 0.5)))
+    seen = one_minus_exp(-total * log1p(-jnp.where(uncertain, covered, 0.5)))
     return p.axis.sum(
         jnp.where(p.support, -covered * log_covered / jnp.where(uncertain, seen, 1), 0)
     )

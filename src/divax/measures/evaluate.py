@@ -18,7 +18,6 @@ from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import check_family, layout_of, parametric_layout, with_class_count
 from divax.distributions.precision import at_most, in_host_precision, needs_float64, read_once
 from divax.distributions.problems import Problem, is_concrete, raise_first
-from divax.kernels.class_axis import long_sum
 from divax.measures.definition import Distribution, Measure, Options
 from divax.measures.per_row import RowSettings, categorical_values, parametric_values
 

@@ -1,20 +1,16 @@
-"""Hellinger distance, total variation, chi-squared, and the user's own f-divergence."""
+"""Hellinger distance, total variation and chi-squared."""
 
 import functools
-import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from divax.distributions.form import Numbers
-from divax.distributions.problems import is_concrete
 from divax.kernels.class_axis import AxisName, ClassAxis
 from divax.kernels.gradients import renormalised
-from divax.kernels.poison import poison
 from divax.kernels.row_measure import Gradient, RowMeasure
-from divax.kernels.series import finite_exp, quotient, safe_exp, safe_sqrt, with_value
+from divax.kernels.series import finite_exp, quotient, safe_exp, safe_sqrt
 from divax.kernels.views import Pair
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
@@ -74,38 +70,6 @@ def _chi_squared_gradient(in_p: bool, pair: Pair) -> Array:
     growth = jnp.minimum(finite_exp(order.gap * (1 if in_p else 2)), ceiling)
     moment = factor * jnp.where(above, lead, side.prob)
     return renormalised(side, moment, factor * jnp.where(above, growth, 1))
-
-
-def _f_divergence(
-    f: Callable[[Array], Array], pair: Pair, at_infinity: Array, at_zero: Array
-) -> Array:
-    p, q, reach = pair.p.prob, pair.q.prob, -math.log(jnp.finfo(pair.dtype).tiny) - 1
-    one = jnp.ones((1,) * p.ndim, pair.dtype)
-    at_one, slope = jax.jvp(f, (one,), (one,))
-    inside = pair.common & (abs(pair.log_ratio) < reach)
-    log_ratio = jnp.where(inside, pair.log_ratio, 0)
-    # XLA would simplify a log in f against this exp, and f would see two different ratios.
-    ratio = lax.optimization_barrier(jnp.exp(log_ratio))
-    # The tangent at 1 sums to 0. Taking it off removes the rounding of the ratio to first order.
-    curved = f(ratio) - slope * (ratio - 1)
-    terms = jnp.where(log_ratio > 0, p * (curved * jnp.exp(-log_ratio)), q * curved)
-
-    p_larger, larger, *_ = ordered(pair)
-    limit = jnp.where(p_larger, at_infinity - slope, at_zero + slope)
-    one_sided = pair.p.support != pair.q.support
-    at_limit = one_sided | (pair.common & ~inside & (larger > 0))
-    terms = jnp.where(inside, terms, larger * jnp.where(at_limit & jnp.isfinite(limit), limit, 0))
-    infinite = pair.axis.any(one_sided & (limit == jnp.inf))
-    # An infinite limit does not give f at a ratio that is finite but out of the floats' range.
-    unknown = pair.axis.any(at_limit & (jnp.isnan(limit) | (~one_sided & jnp.isinf(limit))))
-    total = pair.axis.sum(terms)
-    total = jnp.where(total < at_one, with_value(at_one, total), total)
-    return poison(total + jnp.where(infinite, jnp.inf, 0), ~unknown)
-
-
-@functools.lru_cache(maxsize=64)
-def _measure_of(f: Callable[[Array], Array]) -> Measure:
-    return Measure("f_divergence", (RowMeasure(functools.partial(_f_divergence, f), inline=True),))
 
 
 _HELLINGER = Measure("hellinger_distance", (RowMeasure(_squared_hellinger),), finish=safe_sqrt)
@@ -200,56 +164,3 @@ def chi_squared_divergence(
     """
     options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     return evaluate(_CHI_SQUARED, {"p": p, "q": q}, options, mask=mask)[0]
-
-
-def f_divergence(
-    f: Callable[[Array], Array],
-    p: Distribution,
-    q: Distribution,
-    *,
-    at_zero: Numbers | None = None,
-    slope_at_infinity: Numbers | None = None,
-    axis: int = -1,
-    mask: Numbers | None = None,
-    reduction: Reduction = "none",
-    axis_name: AxisName = None,
-    batch_axis_name: AxisName = None,
-) -> Array:
-    """The f-divergence Σ q f(p/q). It is as accurate as `f` is.
-
-    Args:
-        f: A convex, elementwise JAX function with f(1) = 0.
-        p: The first distribution, in any categorical form.
-        q: The second.
-        at_zero: The limit of f(r) as r → 0, which may be `inf`. Needed where p = 0 < q.
-        slope_at_infinity: The limit of f(r)/r as r → ∞. Needed where q = 0 < p.
-        axis: As in `kl_divergence`.
-        mask: As in `kl_divergence`.
-        reduction: As in `kl_divergence`.
-        axis_name: As in `kl_divergence`.
-        batch_axis_name: As in `kl_divergence`.
-
-    Returns:
-        Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.
-
-    Raises:
-        ValueError: If a row needs a limit that was not given. Under `jit`, that row is NaN.
-
-    Examples:
-        >>> kl = dx.f_divergence(lambda r: r * jnp.log(r), [1.0, 0.0], [0.5, 0.5], at_zero=0.0)
-        >>> print(f"{kl:.4f}")
-        0.6931
-    """
-    options, forms = Options(axis, reduction, None, axis_name, batch_axis_name), {"p": p, "q": q}
-    limits = {"at_infinity": slope_at_infinity, "at_zero": at_zero}
-    given = {name: math.nan if limit is None else limit for name, limit in limits.items()}
-    (result,) = evaluate(_measure_of(f), forms, options, mask=mask, **given)
-    unexplained = jnp.isnan(result)
-    if is_concrete(unexplained) and unexplained.any():
-        unexplained &= ~jnp.isnan(evaluate(_TOTAL_VARIATION, forms, options, mask=mask)[0])
-        if unexplained.any():
-            raise ValueError(
-                "f has no value at some p/q. Where p or q is 0, pass f's limits as at_zero= and "
-                "slope_at_infinity=; a ratio beyond the range of floats needs a finite limit."
-            )
-    return result

@@ -1,5 +1,6 @@
 """Entropy, cross-entropy and the Kullback-Leibler divergence."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def _gradient_in_q(pair: Pair) -> Array:
     """Cross-entropy and KL differ by H(P), so they share this."""
     if not pair.q.rows.linear:
         return -pair.difference
-    ratio = jnp.minimum(pair.log_ratio, jnp.log(jnp.finfo(pair.dtype).max) - 1e-4)
+    ratio = jnp.minimum(pair.log_ratio, math.log(jnp.finfo(pair.dtype).max) - 1e-4)
     return jnp.where(pair.p.support, -jnp.expm1(ratio), 1)
 
 

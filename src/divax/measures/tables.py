@@ -17,6 +17,7 @@ from divax.distributions.form import Numbers
 from divax.distributions.layout import with_rank
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import AxisName, long_sum
+from divax.kernels.logarithms import log, log1p
 from divax.kernels.row_measure import Gradient, RowMeasure
 from divax.kernels.rows import WeightRows
 from divax.kernels.series import kl_terms, with_value
@@ -69,12 +70,12 @@ def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None]:
     """
     rows, top = lax.stop_gradient((joint.rows, joint.top))
     if not isinstance(rows, WeightRows):
-        return _table(rows.relative(top, joint.axis).weight, shape), None
-    values, error = rows._parts(joint.dtype)
+        return _table(rows.weight(top, joint.axis), shape), None
+    values, error = rows.parts(joint.dtype)
     shift = 2 * _HALF_SCALE - dw.split_exponent(top)[1]
     mantissa, exponent = dw.split_exponent(values)
     scaled = mantissa * dw.power_of_two(exponent + shift, joint.dtype)
-    weights = _table(jnp.where(rows.support(joint.axis), scaled, 0), shape)
+    weights = _table(jnp.where(joint.support, scaled, 0), shape)
     if error is None:
         return weights, None
     return weights, _table(error * dw.power_of_two(shift, joint.dtype), shape)
@@ -104,7 +105,7 @@ def _cells_of_counts(weights: Array, error: Array | None, rows: Array, shares: A
     series = t * dw.horner(t * t, [1 / (2 * n + 3) for n in range(length)])
     # Two quotients, since q underflows where a rare row meets a rare column.
     ratio = weights * (1 / _positive(rows)) * (1 / _positive(shares))
-    far = jnp.log(jnp.clip(ratio, info.tiny, info.max))
+    far = log(jnp.clip(ratio, info.tiny, info.max))
     near = (abs(t) < _SERIES_RADIUS) & (product.hi > 0)
     return _Cells(
         jnp.where(near, difference * t * (1 + (1 + t) * series), weights * far - difference),
@@ -115,7 +116,7 @@ def _cells_of_counts(weights: Array, error: Array | None, rows: Array, shares: A
 
 def _cells_of_logits(weights: Array, logs: dw.DoubleWord, rows: Array, shares: Array) -> _Cells:
     """Here q is exp(a + b), for the rounded logarithms a and b of the marginals."""
-    a, b = jnp.log(_positive(rows)), jnp.log(_positive(shares))
+    a, b = log(_positive(rows)), log(_positive(shares))
     log_product = dw.two_sum(a, b)
     log_ratio = (logs.hi - log_product.hi) + (logs.lo - log_product.lo)
     log_ratio = jnp.where(weights > 0, log_ratio, 0)
@@ -146,8 +147,8 @@ class _Dependence:
             # Every reader must see the same rounding of the two factors.
             self.cells = _cells_of_counts(self.weights, error, *lax.optimization_barrier(marginals))
         else:
-            rows, top = lax.stop_gradient((joint.rows, joint.top))
-            logs = dw.DoubleWord(*(_table(x, shape) for x in rows.relative(top, joint.axis).log))
+            held = Side(lax.stop_gradient(joint.rows), joint.axis, joint.dtype)
+            logs = dw.DoubleWord(*(_table(x, shape) for x in held.log_weight_words))
             self.cells = _cells_of_logits(self.weights, logs, self.rows, self.columns / self.total)
         self.by_row, self.by_column = _across(self.cells.difference), _down(self.cells.difference)
 
@@ -184,7 +185,7 @@ def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
     table, p = _Dependence(shape, joint), _table(joint.prob, shape)
     row, column, whole = table.drifts
     log_ratio = jnp.where(table.has_constant, 0, table.cells.log_ratio - ((row - whole) + column))
-    log_marginals = jnp.log(_positive(_across(p))) + jnp.log(_positive(_down(p)))
+    log_marginals = log(_positive(_across(p))) + log(_positive(_down(p)))
     pointwise = _with_derivatives(log_ratio, _table(joint.log_prob, shape) - log_marginals)
     return _gradient(shape, joint, table.weights / table.total, pointwise)
 
@@ -207,12 +208,12 @@ def _surprise(weights: Array) -> Array:
     top = jnp.max(weights, -1, keepdims=True)
     is_top, inverse = weights >= top, 1 / _positive(top)
     ties = _across(is_top.astype(weights.dtype)) - 1
-    log_sum = jnp.log1p(_across(jnp.where(is_top, 0, weights)) * inverse + ties)
+    log_sum = log1p(_across(jnp.where(is_top, 0, weights)) * inverse + ties)
     # A quotient that would underflow is scaled up first.
     tiny, scale = jnp.finfo(weights.dtype).tiny, 2.0**_HALF_SCALE
     small = weights * inverse < 2 * tiny
     ratio = jnp.maximum(jnp.where(small, weights * scale, weights) * inverse, tiny)
-    below = jnp.where(small, jnp.log(ratio) - math.log(scale), jnp.log(ratio))
+    below = jnp.where(small, log(ratio) - math.log(scale), log(ratio))
     return log_sum - jnp.where(is_top, 0, below)
 
 
@@ -223,7 +224,7 @@ def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
 
 def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
     weights, _ = _weights(shape, joint)
-    log_rows = jnp.log(_positive(_across(_table(joint.prob, shape))))
+    log_rows = log(_positive(_across(_table(joint.prob, shape))))
     pointwise = _with_derivatives(_surprise(weights), log_rows - _table(joint.log_prob, shape))
     return _gradient(shape, joint, weights / _down(_across(weights)), pointwise)
 
