@@ -63,3 +63,33 @@ def test_the_sums_that_a_gpu_fuses_are_right():
 
     x, y = jnp.arange(6.0).reshape(2, 3), jnp.ones((2, 3))
     assert jnp.hstack(ClassAxis(3, fused=True).sum_both(x, y)).tolist() == [[3, 3], [12, 3]]
+
+
+def normals(a, b):
+    return dx.Normal(a, b), dx.Normal(b, a)
+
+
+USES_OF_LOGARITHMS = {
+    **{name: lambda a, b, f=f: f(a, dx.Logits(b)) for name, f in MEASURES.items()},
+    "base": lambda a, b: dx.entropy(a, base=b[:, 0]),
+    "top-k": lambda a, b: dx.kl_divergence(dx.TopK.from_logits(a, 3), dx.Logits(b)),
+    "table": lambda a, b: (dx.mutual_information(a), dx.conditional_entropy(dx.Logits(b))),
+    "estimates": lambda a, b: [dx.estimate_entropy(a, x) for x in ("grassberger", "chao_shen")],
+    "signals": lambda a, b: (dx.generalized_kl_divergence(a, b), dx.itakura_saito_divergence(a, b)),
+    "Bernoulli": lambda a, b: dx.decompose(dx.Bernoulli(a), dx.Bernoulli(logits=b)),
+    "Normal": lambda a, b: dx.decompose(*normals(a, b)),
+    "Dirichlet": lambda a, b: dx.decompose(dx.Dirichlet(a), dx.Dirichlet(b)),
+    "MultivariateNormal": lambda a, b: dx.entropy(dx.MultivariateNormal(a, covariance=b)),
+    "pairwise": lambda a, b: dx.pairwise(dx.js_divergence, a, b, base=2),
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_LOGARITHMS)
+@pytest.mark.slow
+def test_a_tpu_is_never_asked_for_a_logarithm(name):
+    """Its own are thousands of ulps off."""
+    x = jax.ShapeDtypeStruct((8, 8), jnp.float32)
+    assert "stablehlo.log_plus_one" in lowered(jnp.log1p, "tpu", x)
+    text = lowered(USES_OF_LOGARITHMS[name], "tpu", x, x)
+    assert "stablehlo.log " not in text
+    assert "stablehlo.log_plus_one" not in text

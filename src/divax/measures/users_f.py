@@ -55,9 +55,10 @@ def _sum_of_terms(f: _Function, pair: Pair, limits: Mapping[str, Array]) -> Arra
     total = pair.axis.sum(jnp.where(inside, terms, edge))
 
     # A convex f gives at least f(1), so a shortfall within the rounding of f is that rounding.
-    bend = lax.stop_gradient(curved(2 * one) + curved(one / 2) - 2 * at_one)
-    rounding = 16 * float(info.eps) * (bend + abs(slope))
-    too_low = (bend >= 0) & (total < at_one) & (total > at_one - rounding)
+    bends = [lax.stop_gradient(curved(r * one) - at_one) for r in (0.5, 0.9375, 1.0625, 2.0)]
+    rounding = 16 * float(info.eps) * (bends[0] + bends[-1] + abs(slope))
+    convex = functools.reduce(jnp.minimum, bends) >= 0
+    too_low = convex & (total < at_one) & (total > at_one - rounding)
     return poison(jnp.where(too_low, with_value(at_one, total), total), ~jnp.isnan(total))
 
 

@@ -75,6 +75,7 @@ def _pow(x: Array, y: Array) -> Array:
     y = y.astype(x.dtype)
     size = jnp.where((y == 0) | (abs(x) == 1), 1, jnp.exp(y * jnp.log(abs(x))))
     sign = jnp.where(jnp.floor(y) != y, jnp.nan, jnp.where(jnp.floor(y / 2) != y / 2, -1, 1))
+    sign = jnp.where((x == -jnp.inf) & (sign != sign), 1, sign)
     return jnp.where(x < 0, size * sign.astype(x.dtype), size)
 
 

@@ -269,8 +269,8 @@ class Vectors:
 
     def read(self, address: str, dtype: np.dtype) -> str:
         """A vector as `write` left it, in scratch memory or a variable."""
-        return self(f"load {self.type(dtype)}, ptr {address}, align 16")
+        return self(f"load {self.type(dtype)}, ptr {address}, align 4")
 
     def write(self, address: str, x: str, dtype: np.dtype) -> None:
         """Keeps a vector as it is."""
-        self.lines.append(f"store {self.type(dtype)} {x}, ptr {address}, align 16")
+        self.lines.append(f"store {self.type(dtype)} {x}, ptr {address}, align 4")
