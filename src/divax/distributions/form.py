@@ -36,7 +36,7 @@ def real_array(value: Numbers, name: str) -> Array:
     if isinstance(value, Array | jax.ShapeDtypeStruct):
         if value.dtype in (np.complex64, np.complex128):
             raise complex_error(name)
-        return cast(Array, value)
+        return value
     if is_jax(value):
         return real_array(jnp.asarray(value), name)
     if isinstance(value, int | float) and not is_host(value) and jax.enable_x64.value:
