@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import divax as dx
@@ -128,3 +129,31 @@ def test_no_batched_lapack_call(field):
         results = re.findall(r"custom_call @lapack.*-> \(?tensor<([\dx]*)xf32>", text)
         assert results
         assert all(np.prod([int(n) for n in shape.split("x")[:-2]]) == 1 for shape in results)
+
+
+def test_a_factor_that_is_all_but_singular():
+    p, q = (
+        dx.MultivariateNormal(np.zeros(2), np.float32([[1, 0], [9, s]])) for s in (2**-140, 2**-139)
+    )
+    assert dx.kl_divergence(p, q) == pytest.approx(np.log(2) - 3 / 8, rel=1e-5)
+
+
+def test_an_empty_batch():
+    p = dx.MultivariateNormal(jnp.zeros((0, 12)), covariance=jnp.zeros((0, 12, 12)))
+    assert dx.kl_divergence(p, p).shape == (0,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["explicit", "manual"])
+def test_a_sharded_batch_of_large_covariances(how):
+    rng = np.random.default_rng(0)
+    a, loc = factors(rng, 4, 12), np.zeros((4, 12))
+    p, q = form("covariance", loc, a), form("covariance", loc, a * 1.0001)
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Explicit,), devices=jax.devices()[:2])
+    kl, rows = dx.kl_divergence, PartitionSpec("d")
+    if how == "manual":
+        kl = jax.shard_map(lambda p, q: dx.kl_divergence(p, q), mesh=mesh, out_specs=rows)
+    with jax.set_mesh(mesh):
+        actual = jax.jit(kl)(*jax.device_put((p, q), NamedSharding(mesh, rows)))
+    each = [jax.tree.map(lambda x, i=i: x[i], (p, q)) for i in range(4)]
+    assert_allclose(actual, [float(exact_multivariate_kl(*pair)) for pair in each], rtol=1e-3)

@@ -192,10 +192,9 @@ def ldexp(x: Array, exponent: Array) -> Array:
     info, bits = jnp.finfo(x.dtype), _signed_bits(x)
     subnormal = abs(x) < info.tiny
     units = bits & ((1 << info.nmant) - 1)
-    return _times_powers(
-        jnp.where(subnormal, jnp.where(bits < 0, -units, units).astype(x.dtype), x),
-        jnp.where(subnormal, exponent - _subnormal_shift(x.dtype), exponent),
-    )
+    lifted = jnp.where(bits < 0, -units, units).astype(x.dtype) * info.tiny
+    scaled = _times_powers(jnp.where(subnormal, lifted, x), exponent)
+    return jnp.where(subnormal, scaled * info.eps, scaled)
 
 
 def _leading_bits(x: Array, count: int) -> Array:

@@ -55,12 +55,13 @@ def _route(
 ) -> Array:
     """Runs `whole`, a LAPACK or cuSOLVER routine, or its equivalent, in a way that cannot hang."""
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays))
-    if target.platform == "cpu" and math.prod(batch) > 1:
+    if target.platform == "cpu" and math.prod(batch) != 1:
         # A loop over a sharded batch would gather it onto every device.
         if target.partitioned or arrays[0].shape[-1] <= _LARGEST_BY_COLUMNS:
             return by_columns(*arrays)
         flat = [
-            jnp.broadcast_to(x, batch + x.shape[-2:]).reshape(-1, *x.shape[-2:]) for x in arrays
+            jnp.broadcast_to(x, batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+            for x in arrays
         ]
         result: Array = lax.map(lambda each: whole(*each), flat)
         return result.reshape(batch + result.shape[-2:])

@@ -13,7 +13,7 @@ from jax import Array, lax
 from divax.distributions.parametric import MultivariateNormal
 from divax.kernels.poison import poison
 from divax.kernels.ratio import exponent_of, ldexp
-from divax.kernels.series import with_value
+from divax.kernels.slopes import with_slopes
 from divax.kernels.triangular import diagonal, matmul, solve
 from divax.measures import normal
 
@@ -33,19 +33,20 @@ def _covariance(form: MultivariateNormal, factor: Array, unit: Array) -> tuple[A
     return matmul(head, head.mT), matmul(tail, factor.mT) + matmul(head, tail.mT)
 
 
-def _from_covariances(
-    p: MultivariateNormal, q: MultivariateNormal, p_factor: Array, q_factor: Array, unit: Array
+@with_slopes(lambda relative, *_: [jnp.ones_like(relative)])
+def _refined(
+    relative: Array, close: Array, change: Array, p_factor: Array, q_factor: Array
 ) -> Array:
-    """Lq⁻¹ (Σp - Σq) Lp⁻ᵀ, which keeps a difference that two rounded factors lose.
+    """`relative`, or in the `close` rows Lq⁻¹ (Σp - Σq) Lp⁻ᵀ, from the `change` Σp - Σq.
 
-    It is M - M⁻ᵀ, and so equals M below the diagonal and m - 1/m along it.
+    That keeps a difference which two rounded factors lose. It is M - M⁻ᵀ, and so equals M below
+    the diagonal and m - 1/m along it.
     """
-    (p_head, p_tail), (q_head, q_tail) = (
-        _covariance(p, p_factor, unit),
-        _covariance(q, q_factor, unit),
-    )
-    change = (p_head - q_head) + (p_tail - q_tail)
-    return solve(q_factor, solve(p_factor, (change + change.mT) / 2).mT)
+
+    def refine() -> Array:
+        return jnp.where(close, solve(q_factor, solve(p_factor, change).mT), relative)
+
+    return lax.cond(close.any(), refine, lambda: relative)
 
 
 def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: MultivariateNormal) -> Array:
@@ -53,29 +54,30 @@ def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: Multivaria
     p_factor, q_factor = p.factor, q.factor
     p_scale, q_scale = diagonal(p_factor), diagonal(q_factor)
     # Each coordinate is measured in a power of two near Q's scale, so nothing under- or overflows.
-    unit = exponent_of(q_scale)[..., None]
+    # Going no further than half the range leaves room for the entries beside the diagonal.
+    reach = jnp.finfo(q_scale.dtype).maxexp // 2
+    unit = jnp.clip(exponent_of(q_scale), -reach, reach)[..., None]
     p_factor, q_factor = ldexp(p_factor, -unit), ldexp(q_factor, -unit)
     shift = solve(q_factor, ldexp((p.loc - q.loc)[..., None], -unit))[..., 0]
 
     # Taking a column of Lq off Lp changes only M's diagonal, and keeps what is below it accurate
     # where the columns are alike.
-    alike = abs(exponent_of(p_scale) - unit[..., 0]) <= 1
+    alike = abs(exponent_of(p_scale) - exponent_of(q_scale)) <= 1
     relative = solve(q_factor, p_factor - jnp.where(alike[..., None, :], q_factor, 0))
-    below, difference = jnp.tril(relative, -1), None
 
+    difference = None
     if p.covariance is not None or q.covariance is not None:
         close = alike.all(-1) & (jnp.square(relative).sum((-2, -1)) < _CLOSE)
-        held = lax.stop_gradient((p, q, p_factor, q_factor, unit))
-        refined = lax.cond(
-            close.any(),
-            lambda: jnp.where(close[..., None, None], _from_covariances(*held), 0),
-            lambda: jnp.zeros_like(relative),
-        )
-        below = jnp.where(close[..., None, None], with_value(jnp.tril(refined, -1), below), below)
-        half = diagonal(refined) / 2
+        p_head, p_tail = _covariance(*lax.stop_gradient((p, p_factor, unit)))
+        q_head, q_tail = _covariance(*lax.stop_gradient((q, q_factor, unit)))
+        change = (p_head - q_head) + (p_tail - q_tail)
+        change = (change + change.mT) / 2
+        relative = _refined(relative, close[..., None, None], change, p_factor, q_factor)
+        half = diagonal(lax.stop_gradient(relative)) / 2
         excess = half + half * half / (1 + jnp.sqrt(1 + half * half))  # m - 1
         difference = jnp.where(close[..., None], excess * q_scale, p_scale - q_scale)
 
+    below = jnp.tril(relative, -1)
     squares = (below * (below / 2)).sum(-1) + shift * (shift / 2)
     along = formula(jnp.zeros_like(q_scale), p_scale, q_scale, difference)
     value, valid = (along + squares).sum(-1), p.valid & q.valid

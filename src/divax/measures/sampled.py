@@ -38,7 +38,11 @@ class _Samples(Parametric):
             )
 
 
-@with_slopes(lambda log_p: [_on_policy_weight(log_p)])
+def _weight_slopes(log_p: Array) -> Slopes:
+    return [_on_policy_weight(log_p)]
+
+
+@with_slopes(_weight_slopes)
 def _on_policy_weight(log_p: Array) -> Array:
     """`exp(log_p - stop_gradient(log_p))`: 1, with the score that fixed samples lack."""
     return jnp.ones_like(log_p)
