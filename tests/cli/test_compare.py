@@ -1,5 +1,6 @@
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -24,7 +25,16 @@ def _small_blocks_in_a_folder(tmp_path, monkeypatch):
     np.save("q.npy", np.float32(Q))
 
 
+def append(name, *batches, save=np.save):
+    with open(name, "wb") as file:
+        for batch in batches:
+            save(file, batch)
+
+
 SAVERS = {
+    "appended.npy": lambda: append(
+        "appended.npy", np.asfortranarray(Q[:1], ">f4"), Q[:0], np.asfortranarray(Q[1:], np.uint8)
+    ),
     "x.npy": lambda: np.save("x.npy", Q),
     "fortran.npy": lambda: np.save("fortran.npy", np.asfortranarray(Q, np.float32)),
     "big-endian.npy": lambda: np.save("big-endian.npy", Q.astype(">f4")),
@@ -73,61 +83,297 @@ def test_float64_is_not_rounded_and_json_is_strict(divax):
     assert (report["kl_divergence"]["mean"], report["infinite_rows"]) == ("inf", 1)
 
 
-def spoiled(value):
-    x = np.float32(Q)
-    x[1, 2:, 3] = value
-    np.save("bad.npy", x)
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda x: [x[0, :1], x[0, 1:], x[1]],
+        lambda x: [x[:1, :2], x[:1, 2:], x[1:]],
+        lambda x: [*x[0], *x[1]],
+    ],
+    ids=["rows", "sequences of different lengths", "one row at a time"],
+)
+def test_every_appended_batch_is_read(divax, split):
+    keep, labels = P[..., 0] > 10, P[..., 1] % 5
+    for name, x in {"p": P, "q": Q, "y": labels, "m": keep}.items():
+        append(f"{name}.npy", *split(x))
+    line = "compare p.npy q.npy --counts --labels y.npy --mask m.npy --json --save kl.npy"
+    report = json.loads(divax(*line.split())[1])
+    np.testing.assert_allclose(np.load("kl.npy"), (KL * keep).ravel(), rtol=1e-5)
+    chances = np.take_along_axis(Q, labels[..., None], -1)[..., 0] / Q.sum(-1)
+    expected = 1 / scipy.stats.gmean(chances[keep])
+    assert report["labels"]["perplexity_q"] == pytest.approx(expected, rel=1e-5)
 
 
-def cut(save, name):
-    save()
-    Path(name).write_bytes(Path(name).read_bytes()[:-20])
+def test_no_finite_row(divax):
+    np.save("a.npy", np.float32([[0.5, 0.5]]))
+    np.save("b.npy", np.float32([[1, 0]]))
+    report = json.loads(divax("compare", "a.npy", "b.npy", "--json", "--plot", "out.png")[1])
+    assert report["kl_divergence"]["finite_mean"] is None
+    assert "mean of finite rows  -\n" in divax("compare", "a.npy", "b.npy")[1]
+
+
+P_SHARES, Q_SHARES = (np.float32(x / x.sum(-1, keepdims=True)) for x in (P, Q))
+LOG_Q = np.log(Q_SHARES)
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        LOG_Q,
+        np.where(Q.max(-1, keepdims=True) == Q, 0, -30.0),
+        np.where(np.arange(6)[:, None] < 5, Q_SHARES, LOG_Q),
+        np.zeros(Q.shape),
+        Q_SHARES + 10,
+    ],
+    ids=["log-probabilities", "peaked", "some rows sum to 1", "zeros", "as advised"],
+)
+def test_real_logits_are_not_taken_for_a_mistake(divax, logits):
+    np.save("x.npy", np.float32(logits))
+    np.save("p.npy", np.log(P_SHARES))
+    report = json.loads(divax("compare", "p.npy", "x.npy", "--logits", "--json")[1])
+    expected = scipy.stats.entropy(P, np.exp(np.float64(logits)), axis=-1).mean()
+    assert report["kl_divergence"]["mean"] == pytest.approx(expected, rel=1e-5)
+
+
+def saving(x, name="x.npy"):
+    return lambda: np.save(name, x)
+
+
+def pair(p, q):
+    return lambda: (np.save("p.npy", p), np.save("x.npy", q))
+
+
+def spoiled(value, classes=3, x=Q):
+    x = x.astype(np.float32)
+    x[1, 2:, classes] = value
+    return x
+
+
+def edited(saver, change):
+    def prepare():
+        SAVERS[saver]()
+        Path(saver).write_bytes(change(Path(saver).read_bytes()))
+
+    return prepare
 
 
 def claim_too_much():
-    with open("bad.npy", "wb") as file:
+    with open("x.npy", "wb") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 5)}
         )
 
 
-def pad():
-    np.save("p.npy", np.ones((2, 50_257)))
-    np.save("bad.npy", np.ones((2, 50_304)))
+def add_a_member_twice():
+    SAVERS["x.npz"]()
+    with zipfile.ZipFile("x.npz", "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        archive.write("q.npy", "arr_0.npy")
 
 
+def nothing():
+    pass
+
+
+def padded(x, extra):
+    return np.pad(x, ((0, 0), (0, 0), (0, 45 + extra)))
+
+
+LOG_P, ALL = np.log(P_SHARES), slice(None)
+KEEP = np.arange(12).reshape(2, 6) < 8
+X, SAVE_X, MASKED = "x.npy --counts", SAVERS["x.npy"], "--mask keep.npy"
+LOGITS = "x.npy --logits"
+# The message; the files and the arguments that bring it; and those that follow its advice.
 BAD = [
-    (lambda: spoiled(np.nan), "bad.npy --counts", "bad.npy: row 8 (at [1, 2]) has NaN"),
-    (lambda: spoiled(-1), "bad.npy --counts", "--logits"),
-    (lambda: None, "q.npy", "p.npy: row 0 (at [0, 0]) sums to"),
-    (pad, "bad.npy", "padded vocabulary: save bad.npy again without its last 47"),
-    (lambda: np.save("bad.npy", Q[0]), "bad.npy", "bad.npy has shape (6, 5)"),
-    (lambda: cut(SAVERS["x.npy"], "x.npy"), "x.npy", "x.npy is truncated"),
-    (lambda: cut(SAVERS["x.npz"], "x.npz"), "x.npz", "x.npz is truncated"),
-    (lambda: cut(SAVERS["x.safetensors"], "x.safetensors"), "x.safetensors", "is truncated"),
-    (claim_too_much, "bad.npy", "header claims"),
-    (SAVERS["x.npz:q"], "x.npz", "several arrays; it has other, q"),
-    (lambda: np.save("bad.npy", np.array([{}])), "bad.npy", "not real numbers"),
-    (lambda: np.save("bad.npy", Q.astype(ml_dtypes.bfloat16)), "bad.npy", "bfloat16"),
-    (lambda: Path("bad.pt").write_bytes(pickle.dumps(Q)), "bad.pt", "bad.pt is not a .npy"),
-    (lambda: None, "missing.npy", "missing.npy does not exist"),
-    (lambda: np.save("y.npy", P[..., 0]), "q.npy --counts --labels y.npy", "from 0 to 4"),
-    (lambda: np.save("m.npy", 0 * P[..., 0]), "q.npy --counts --mask m.npy", "keeps no rows"),
-    (lambda: np.save("m.npy", P[..., 0]), "q.npy --counts --mask m.npy", "A mask holds"),
+    ("x.npy: row 8 (at [1, 2]) has NaN", saving(spoiled(np.nan)), X, nothing, f"{X} {MASKED}"),
+    ("has +inf. Fix it", saving(spoiled(np.inf)), X, SAVE_X, X),
+    ("is all zeros", saving(spoiled(0, ALL)), X, nothing, f"{X} {MASKED}"),
     (
-        lambda: Path("link.npy").symlink_to("q.npy"),
-        "q.npy --counts --save link.npy",
+        "has only -inf",
+        pair(LOG_P, spoiled(-np.inf, ALL, LOG_Q)),
+        LOGITS,
+        nothing,
+        f"{LOGITS} {MASKED}",
+    ),
+    ("not counts. If they are logits", pair(LOG_P, LOG_Q), X, nothing, LOGITS),
+    ("not probabilities. If they are logits", pair(LOG_P, LOG_Q), "x.npy", nothing, LOGITS),
+    ("p.npy: row 0 (at [0, 0]) sums to", SAVE_X, "x.npy", nothing, X),
+    ("or --logits for logits", pair(LOG_P + 9, LOG_Q + 9), "x.npy", nothing, LOGITS),
+    ("probabilities. Leave out --logits", pair(P_SHARES, Q_SHARES), LOGITS, nothing, "x.npy"),
+    (
+        "or save log(x)",
+        pair(LOG_P, np.float16(spoiled(0, ALL, Q_SHARES))),
+        LOGITS,
+        saving(LOG_Q),
+        LOGITS,
+    ),
+    (
+        "x.npy was given as logits",
+        pair(LOG_P, spoiled(np.nan, x=Q_SHARES)),
+        f"{LOGITS} {MASKED}",
+        saving(LOG_Q),
+        LOGITS,
+    ),
+    ("percentages. Pass --counts", pair(100 * P_SHARES, 100 * Q_SHARES), LOGITS, nothing, X),
+    ("again as -x", pair(LOG_P, -LOG_Q), LOGITS, saving(LOG_Q), LOGITS),
+    (
+        "x * log(2)",
+        pair(LOG_P, np.log2(Q_SHARES)),
+        LOGITS,
+        saving(np.log2(Q_SHARES) * np.log(2)),
+        LOGITS,
+    ),
+    (
+        "x * log(10)",
+        pair(LOG_P, np.log10(Q_SHARES)),
+        LOGITS,
+        saving(np.log10(Q_SHARES) * np.log(10)),
+        LOGITS,
+    ),
+    (
+        "last 3 classes, as x[..., :50]",
+        pair(padded(P, 0), padded(Q, 3)),
+        X,
+        saving(padded(Q, 3)[..., :50]),
+        X,
+    ),
+    ("x.npy has shape (6, 5)", saving(Q[0]), X, SAVE_X, X),
+    ("with no distributions", saving(Q[:0]), X, SAVE_X, X),
+    ("x.npy is truncated", edited("x.npy", lambda x: x[:-20]), X, SAVE_X, X),
+    ("damaged header", edited("x.npy", lambda x: x[:20]), X, SAVE_X, X),
+    ("20 bytes after its last whole array", edited("x.npy", lambda x: x + x[:20]), X, SAVE_X, X),
+    ("480 bytes after", edited("x.npy", lambda x: x + Q.tobytes()), X, SAVE_X, X),
+    ("but it holds 460", edited("x.npy", lambda x: x + x[:-20]), X, SAVE_X, X),
+    ("header claims", claim_too_much, X, SAVE_X, X),
+    ("a file of their own", lambda: append("x.npy", Q, Q[..., 0]), X, SAVE_X, X),
+    (
+        "x.npz is truncated",
+        edited("x.npz", lambda x: x[:-20]),
+        "x.npz",
+        SAVERS["x.npz"],
+        "x.npz --counts",
+    ),
+    (
+        "more appended",
+        lambda: append("x.npz", Q, Q, save=np.savez),
+        "x.npz",
+        SAVERS["appended.npy"],
+        "appended.npy --counts",
+    ),
+    (
+        "a .npz cannot hold",
+        edited("x.npz", lambda x: x + b"more"),
+        "x.npz",
+        SAVERS["x.npz"],
+        "x.npz --counts",
+    ),
+    ("save them once", add_a_member_twice, "x.npz", SAVERS["x.npz"], "x.npz --counts"),
+    (
+        "x.safetensors is truncated",
+        edited("x.safetensors", lambda x: x[:-20]),
+        "x.safetensors",
+        SAVERS["x.safetensors"],
+        "x.safetensors --counts",
+    ),
+    (
+        "or damaged",
+        edited("x.safetensors", lambda x: x + x),
+        "x.safetensors",
+        SAVERS["x.safetensors"],
+        "x.safetensors --counts",
+    ),
+    ("several arrays; it has other, q", SAVERS["x.npz:q"], "x.npz", nothing, "x.npz:q --counts"),
+    ("no array named 'z'", SAVERS["x.npz:q"], "x.npz:z", nothing, "x.npz:q --counts"),
+    ("holds no arrays", lambda: np.savez("x.npz"), "x.npz", SAVERS["x.npz"], "x.npz --counts"),
+    ("Leave out :q", SAVE_X, "x.npy:q", nothing, X),
+    ("not real numbers", saving(np.array([{}])), X, SAVE_X, X),
+    (
+        "bfloat16",
+        saving(Q.astype(ml_dtypes.bfloat16)),
+        X,
+        lambda: save_file({"q": Q.astype(ml_dtypes.bfloat16)}, "x.safetensors"),
+        "x.safetensors --counts",
+    ),
+    (
+        "Save it as float32",
+        lambda: save_file({"q": np.complex64(Q)}, "x.safetensors"),
+        "x.safetensors",
+        saving(np.float32(Q)),
+        X,
+    ),
+    ("x.pt is not a .npy", lambda: Path("x.pt").write_bytes(pickle.dumps(Q)), "x.pt", SAVE_X, X),
+    ("x.npy does not exist", nothing, X, SAVE_X, X),
+    (
+        "from 0 to 4",
+        saving(np.where(KEEP, 1, -100)),
+        "q.npy --counts --labels x.npy",
+        nothing,
+        f"q.npy --counts --labels x.npy {MASKED}",
+    ),
+    (
+        "Pass it as --mask",
+        nothing,
+        "q.npy --counts --labels keep.npy",
+        nothing,
+        f"q.npy --counts {MASKED}",
+    ),
+    (
+        "keeps no rows",
+        saving(0 * KEEP),
+        "q.npy --counts --mask x.npy",
+        saving(1 * KEEP),
+        "q.npy --counts --mask x.npy",
+    ),
+    (
+        "A mask holds",
+        saving(2 * KEEP),
+        "q.npy --counts --mask x.npy",
+        saving(1 * KEEP),
+        "q.npy --counts --mask x.npy",
+    ),
+    (
+        "one entry a row",
+        saving(KEEP.T),
+        "q.npy --counts --mask x.npy",
+        saving(KEEP),
+        "q.npy --counts --mask x.npy",
+    ),
+    ("not a number above 1", SAVE_X, f"{X} --base 1", nothing, f"{X} --base e"),
+    (
         "overwrite an input",
+        lambda: Path("link.npy").symlink_to("q.npy"),
+        "q.npy --save link.npy",
+        SAVE_X,
+        X,
+    ),
+    ("must end in .npz", SAVE_X, f"{X} --save rows.csv", nothing, X),
+    ("is a folder", SAVE_X, f"{X} --plot .", nothing, X),
+    (
+        "Create it",
+        SAVE_X,
+        f"{X} --plot new/a.svg",
+        lambda: Path("new").mkdir(),
+        f"{X} --plot new/a.svg",
     ),
 ]
 
 
-@pytest.mark.parametrize(("prepare", "arguments", "cause"), BAD, ids=[case[2] for case in BAD])
-def test_bad_input_gets_one_line_and_changes_no_file(divax, prepare, arguments, cause):
+@pytest.mark.parametrize(
+    ("cause", "prepare", "wrong", "mend", "right"), BAD, ids=[case[0] for case in BAD]
+)
+def test_bad_input_gets_one_line_whose_advice_works(divax, cause, prepare, wrong, mend, right):
+    def run(arguments):
+        return divax("compare", "--save", "rows.npz", "p.npy", *arguments.split())
+
     prepare()
+    np.save("keep.npy", KEEP)
     Path("rows.npz").write_text("earlier results")
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    status, out, errors = divax("compare", "--save", "rows.npz", "p.npy", *arguments.split())
+    status, out, errors = run(wrong)
     assert (status, out, errors.count("\n")) == (2, "", 1)
     assert cause in errors
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+    mend()
+    assert run(right)[0] == 0
+    expected = KL * KEEP if "--mask" in right else KL
+    np.testing.assert_allclose(np.load("rows.npz")["kl_divergence"], expected, rtol=1e-4)

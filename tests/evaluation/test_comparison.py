@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -57,6 +58,7 @@ def test_merging_does_not_depend_on_the_split():
     assert merged.summary() == compare().summary()
     with pytest.raises(ValueError, match="same base"):
         merged.merge(dx.compare([0.5, 0.5], [0.5, 0.5]))
+    assert len(merged.merge(dx.compare([0.5, 0.5], [0.5, 0.5], 0, base=2)).rows["kept"]) == 41
 
 
 def test_infinite_rows_and_no_rows():
@@ -70,5 +72,31 @@ def test_infinite_rows_and_no_rows():
         0,
     )
     assert kl["finite_mean"] == pytest.approx(np.log(4 / 3) / 4, rel=1e-5)
-    nothing = dx.compare(p, q, mask=[0, 0, 0]).summary()["kl_divergence"]
-    assert (nothing["mean"], nothing["max"]) == (0, None)
+    assert dx.compare(p[:1], q[:1]).summary()["kl_divergence"]["finite_mean"] is None
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_no_statistic_exists_over_no_rows(rows):
+    summary = dx.compare(dx.Logits(A[:rows]), dx.Logits(B[:rows]), Y[:rows], False).summary()
+    counts = [summary.pop(key) for key in ("rows", "masked_rows", "infinite_rows", "unit")]
+    assert counts == [0, rows, 0, "nats"]
+    assert jax.tree.leaves(summary) == []
+    assert summary["labels"].keys() == compare().summary()["labels"].keys()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ignore", "kept"),
+    [(np.uint8, -100, [1, 1, 1]), (np.uint8, 255, [1, 0, 1]), (np.uint8, 259, [1, 1, 1])],
+)
+def test_ignore_is_compared_as_a_number(dtype, ignore, kept):
+    x = dx.Logits(np.zeros((300, 3), np.float32))
+    labels = dx.Labels(np.array([156, 255, 3], dtype), ignore=ignore)
+    assert dx.compare(x, x, labels, axis=0).rows["kept"].tolist() == kept
+
+
+def test_the_advice_for_top_k():
+    teacher = dx.TopK.from_logits(A, 3)
+    with pytest.raises(TypeError, match="kl_divergence for a bound"):
+        dx.compare(teacher, dx.Logits(B))
+    full = scipy.stats.entropy(np.exp(np.float64(A)), np.exp(np.float64(B)), axis=-1)
+    assert (np.asarray(dx.kl_divergence(teacher, dx.Logits(B))) < full).all()

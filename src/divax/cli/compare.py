@@ -60,7 +60,10 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
     with ExitStack() as stack:
         p, q = open_array(options.p, stack), open_array(options.q, stack)
-        labels, mask = (open_array(x, stack) if x else None for x in (options.labels, options.mask))
+        labels, mask = (
+            open_array(x, stack, has_classes=False) if x else None
+            for x in (options.labels, options.mask)
+        )
         batch = p.shape[:-1]
         bar = stack.enter_context(
             tqdm(total=math.prod(batch), unit="row", leave=False, disable=None)

@@ -13,6 +13,7 @@ from jax import Array
 from divax.distributions.categorical import Labels, as_form
 from divax.distributions.form import Form, Numbers, real_array
 from divax.distributions.layout import fit_to_rows
+from divax.distributions.pairing import layout_of
 from divax.distributions.top_k import TopK
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.rows import LogitRows
@@ -55,7 +56,10 @@ def measure_rows(
     if labels is not None:
         fit_to_rows(labels.y, "labels", batch)
         if labels.ignore is not None:
-            keep *= (labels.y != labels.ignore).astype(keep.dtype)
+            forms: dict[str, Any] = {"p": p, "q": q}
+            labelled = labels.kept(layout_of(forms, axis))
+            assert labelled is not None
+            keep *= labelled[..., 0].astype(keep.dtype)
     keywords: dict[str, Any] = {"axis": axis, "mask": keep}
     forward = decompose(p, q, base=base, **keywords)
     backward = decompose(q, p, base=base, **keywords)
@@ -104,8 +108,8 @@ class Comparison:
     def summary(self, worst: int = 5) -> dict[str, Any]:
         """Statistics over the kept rows, as plain Python values, with the `worst` rows by KL.
 
-        Means over no rows are 0, and other statistics that do not exist are `None`. The
-        standard error takes the rows to be independent.
+        A statistic that does not exist, such as a mean over no rows, is `None`. The standard
+        error takes the rows to be independent.
         """
         numbers = np.flatnonzero(self.rows["kept"])
 
@@ -129,8 +133,8 @@ class Comparison:
         return summary
 
 
-def _mean(x: np.ndarray) -> float:
-    return float(x.sum() / max(len(x), 1))
+def _mean(x: np.ndarray) -> float | None:
+    return float(x.mean()) if len(x) else None
 
 
 def _standard_error(x: np.ndarray) -> float | None:
@@ -159,8 +163,11 @@ def _spread(kl: np.ndarray) -> dict[str, Any]:
 
 def _label_summary(log_p: np.ndarray, log_q: np.ndarray) -> dict[str, Any]:
     change = np.exp(log_q) - np.exp(log_p)
-    with np.errstate(over="ignore"):
-        p, q, ratio = np.exp([-_mean(log_p), -_mean(log_q), _mean(log_p) - _mean(log_q)]).tolist()
+    p = q = ratio = rms = None
+    if len(change):
+        with np.errstate(over="ignore", invalid="ignore"):
+            p, q, ratio = np.exp([-log_p.mean(), -log_q.mean(), (log_p - log_q).mean()]).tolist()
+        rms = math.sqrt(np.mean(change**2))
     return {
         "perplexity_p": p,
         "perplexity_q": q,
@@ -168,7 +175,7 @@ def _label_summary(log_p: np.ndarray, log_q: np.ndarray) -> dict[str, Any]:
         "probability_change": {
             "mean": _mean(change),
             "standard_error": _standard_error(change),
-            "rms": math.sqrt(_mean(change**2)),
+            "rms": rms,
         },
     }
 

@@ -14,6 +14,7 @@ import numpy as np
 from divax.distributions.categorical import Counts, Labels, Logits, Probabilities
 from divax.evaluation.array_files import ArrayFile, for_jax, row_blocks
 from divax.evaluation.comparison import Comparison, measure_rows
+from divax.evaluation.mistaken_logits import LogitsCheck
 from divax.kernels.rows import SUM_TOLERANCE
 
 Kind = Literal["probabilities", "logits", "counts"]
@@ -49,7 +50,7 @@ def _position(row: int, batch: tuple[int, ...]) -> str:
 def _per_row(file: ArrayFile, batch: tuple[int, ...]) -> np.ndarray:
     if file.shape not in (batch, (*batch, 1), (math.prod(batch),)):
         raise ValueError(f"{file.name} has shape {file.shape}. It needs one entry a row: {batch}.")
-    return for_jax(file.whole().ravel()).astype(np.float64)
+    return file.whole().ravel()
 
 
 def _refuse(
@@ -66,7 +67,7 @@ def _mask_and_labels(
     batch, classes = shape[:-1], shape[-1]
     keep = np.ones(math.prod(batch), bool)
     if mask is not None:
-        values = _per_row(mask, batch)
+        values = _per_row(mask, batch).astype(np.float64)
         keep = values == 1
         _refuse(
             mask,
@@ -80,6 +81,9 @@ def _mask_and_labels(
     if labels is None:
         return keep, None
     values = _per_row(labels, batch)
+    if values.dtype == bool and classes > 2:
+        raise ValueError(f"{labels.name} holds booleans, not class numbers. Pass it as --mask.")
+    values = values.astype(np.float64)
     valid = (values >= 0) & (values < classes) & (values == np.round(values))
     remedy = f"Labels are whole numbers from 0 to {classes - 1}; skip padding with --mask."
     _refuse(labels, keep & ~valid, values, batch, remedy)
@@ -94,7 +98,10 @@ def _fault(row: np.ndarray, kind: Kind) -> str | None:
     if kind == "logits":
         return "has only -inf. Skip it with --mask." if (row == -np.inf).all() else None
     if (row < 0).any():
-        return f"has negative entries, so these are not {kind}. If they are logits, pass --logits."
+        return (
+            f"has negative entries, so these are not {kind}. If they are logits or "
+            "log-probabilities, pass --logits."
+        )
     if row.sum() == 0:
         return "is all zeros. Skip it with --mask."
     if kind == "probabilities" and abs(row.sum() - 1) > SUM_TOLERANCE:
@@ -145,6 +152,7 @@ def compare_files(
     blocks = row_blocks(p.shape[:-1], max(1, BLOCK_ELEMENTS // classes))
     pending: collections.deque[Future[Comparison]] = collections.deque()
     parts, first = [], 0
+    checks = [LogitsCheck(file.name) for file in (p, q) if kind == "logits"]
 
     def collect(leave: int) -> None:
         while len(pending) > leave:
@@ -154,8 +162,12 @@ def compare_files(
     with ThreadPoolExecutor(len(devices) + 1) as pool:
         for (block, count), device in zip(blocks, itertools.cycle(devices)):
             arrays = [file.read(block, count * classes).reshape(count, classes) for file in (p, q)]
+            for check, x in zip(checks, arrays, strict=False):
+                check.see(x, job.keep[first : first + count])
             collect(leave=len(devices))
             pending.append(pool.submit(job.run, arrays, first, device))
             first += count
         collect(leave=0)
+    for check in checks:
+        check.conclude()
     return parts[0].merge(*parts[1:])

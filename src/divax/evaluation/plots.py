@@ -20,7 +20,9 @@ def plot_comparison(comparison: Comparison, title: str) -> Figure:
         histogram.hist(
             values, np.geomspace(values.min() / 1.1, values.max() * 1.1, 50), color="#0072b2"
         )
-        histogram.axvline(values.mean(), color="#e69f00", label=f"mean {values.mean():.3g}")
+        # The summary's mean, which also counts the rows that a log scale cannot show.
+        mean = summary["kl_divergence"]["mean"]
+        histogram.axvline(mean, color="#e69f00", label=f"mean {mean:.3g}")
         histogram.set_xscale("log")
         histogram.legend(frameon=False)
         some = slice(None, None, max(1, len(values) // 20_000))
