@@ -60,18 +60,44 @@ class Slots(NamedTuple):
 
 def distinct_slots(log_probs: Array, indices: Array) -> Slots:
     """The list with its empty slots in one spelling, and each repeat of a class emptied."""
-    indices = jnp.where((indices < 0) | (log_probs == -jnp.inf), -1, indices)
-    size = indices.shape[-1]
-    if size <= _FEW_SLOTS:
-        earlier = jnp.expand_dims(jnp.tri(size, k=-1, dtype=bool).T, range(indices.ndim - 1))
-        same = earlier & (indices[..., :, None] == indices[..., None, :])
-        repeat = jnp.any(same, axis=-2)
-        differs = jnp.any(same & (log_probs[..., :, None] != log_probs[..., None, :]), axis=-2)
-    else:
-        indices, log_probs = lax.sort((indices, log_probs), num_keys=1)
-        later = ClassAxis(size).index(indices.ndim) > 0
-        repeat = later & (indices == jnp.roll(indices, 1, axis=-1))
-        differs = repeat & (log_probs != jnp.roll(log_probs, 1, axis=-1))
-    conflicting = jnp.any(differs & (indices >= 0), axis=-1, keepdims=True)
-    empty = repeat | (indices < 0)
-    return Slots(jnp.where(empty, -jnp.inf, log_probs), jnp.where(empty, -1, indices), conflicting)
+    empty = (indices < 0) | (log_probs == -jnp.inf)
+    log_probs, indices = jnp.where(empty, -jnp.inf, log_probs), jnp.where(empty, -1, indices)
+    if indices.shape[-1] <= _FEW_SLOTS:
+        return _by_pairs(log_probs, indices)
+    # Sorting the indices alone is the cheaper sort, and is all that a list with no repeats needs.
+    repeats = _follows_its_like(jnp.sort(indices, axis=-1, stable=False))
+    unchanged = Slots(log_probs, indices, jnp.zeros_like(empty[..., :1]))
+    slots: Slots = lax.cond(
+        repeats.any(), lambda: _by_sorting(log_probs, indices), lambda: unchanged
+    )
+    return slots
+
+
+def _by_pairs(log_probs: Array, indices: Array) -> Slots:
+    slot = ClassAxis(indices.shape[-1]).index(indices.ndim)
+    same = (slot[..., :, None] < slot[..., None, :]) & (
+        indices[..., :, None] == indices[..., None, :]
+    )
+    differs = same & (log_probs[..., :, None] != log_probs[..., None, :])
+    return _emptied(log_probs, indices, same.any(axis=-2), differs.any(axis=-2))
+
+
+def _by_sorting(log_probs: Array, indices: Array) -> Slots:
+    indices, log_probs = lax.sort((indices, log_probs), num_keys=1)
+    repeats = _follows_its_like(indices)
+    return _emptied(
+        log_probs, indices, repeats, repeats & (log_probs != jnp.roll(log_probs, 1, -1))
+    )
+
+
+def _follows_its_like(ordered: Array) -> Array:
+    later = ClassAxis(ordered.shape[-1]).index(ordered.ndim) > 0
+    return later & (ordered >= 0) & (ordered == jnp.roll(ordered, 1, axis=-1))
+
+
+def _emptied(log_probs: Array, indices: Array, repeats: Array, differs: Array) -> Slots:
+    return Slots(
+        jnp.where(repeats, -jnp.inf, log_probs),
+        jnp.where(repeats, -1, indices),
+        jnp.any(differs, axis=-1, keepdims=True),
+    )
