@@ -27,23 +27,33 @@ def test_too_few_steps_fail(divax):
     assert "Not converged" in out
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "lbfgs"])
+@pytest.mark.slow
+def test_the_other_optimizers(divax, optimizer):
+    assert divax("converge", "--optimizer", optimizer)[0] == 0
+
+
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "cause", "advised"),
     [
-        ("--p 0.5,0.6", "sums to 1.1"),
-        ("--p a,b", "not a list of numbers"),
-        ("--p nan,1", "not a list of numbers"),
-        ("--p 1.5,-0.5", "negative"),
-        ("--q 0.5,0.5", "3 classes"),
-        ("--q 1,0,0", "no mass"),
-        ("--steps 0", "whole number"),
-        ("--optimizer magic", "adam"),
-        ("--plot missing/fit.png", "does not exist"),
-        ("--plot fit.doc", ".png"),
+        ("--p 0.5,0.6", "sums to 1.1", "--p 0.5,0.3,0.2"),
+        ("--p a,b", "not a list of numbers", "--p 0.6,0.3,0.1"),
+        ("--p nan,1", "not a list of numbers", "--p 0.6,0.3,0.1"),
+        ("--p 1.5,-0.5", "negative", "--p 0.5,0.5,0"),
+        ("--q 0.5,0.5", "3 classes", "--q 0.5,0.25,0.25"),
+        ("--q 1,0,0", "no mass", "--q 0.98,0.01,0.01"),
+        ("--steps 0", "whole number", "--steps 1000"),
+        ("--optimizer magic", "adam", "--optimizer adam"),
+        ("--plot missing/fit.png", "does not exist", "--plot fit.png"),
+        ("--plot fit.doc", ".png", "--plot fit.pdf"),
     ],
 )
-def test_bad_input_gets_one_line(divax, arguments, cause):
+def test_bad_input_gets_one_line_whose_advice_works(
+    divax, arguments, cause, advised, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     status, out, errors = divax("converge", *arguments.split())
     assert (status, out) == (2, "")
     assert errors.count("\n") == 1
     assert cause in errors
+    assert divax("converge", *advised.split())[0] == 0

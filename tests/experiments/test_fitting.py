@@ -58,14 +58,20 @@ def test_the_narrow_family_matches_moments_under_kl_and_one_mode_under_reverse_k
 
 
 @pytest.mark.parametrize(
-    ("message", "arguments"),
+    ("message", "arguments", "remedy"),
     [
-        ("does not sum to 1", {"p": [0.5, 0.6]}),
-        ("gives a class no mass", {"p": [0.5, 0.5], "init": [1.0, 0.0]}),
-        ("needs its first parameters", {"p": [0.5, 0.5], "model": dx.Logits}),
-        ("how many classes", {"p": dx.Labels([0])}),
+        ("does not sum to 1", {"p": [0.5, 0.6]}, {"p": dx.Counts([0.5, 0.5])}),
+        ("gives a class no mass", {"init": [1.0, 0.0]}, {"init": [0.99, 0.01]}),
+        ("needs its first parameters", {"model": dx.Logits}, {"init": jnp.array([0.0, 1])}),
+        ("how many classes", {"p": dx.Labels([0], 1.0)}, {"init": [0.2, 0.8]}),
+        ("how many classes", {"p": dx.TopK([-np.log(2)], [0])}, {"init": [0.2, 0.8]}),
+        ("0 or more", {"steps": -1}, {"steps": 1000}),
+        ("none to fit", {"p": np.ones((0, 2))}, {"p": [0.5, 0.5]}),
     ],
 )
-def test_bad_input(message, arguments):
+@pytest.mark.slow
+def test_bad_input_and_its_remedy(message, arguments, remedy):
+    arguments = {"p": [0.5, 0.5]} | arguments
     with pytest.raises(ValueError, match=message):
         fit(**arguments)
+    np.testing.assert_allclose(fit(**arguments | remedy).q, 0.5, atol=1e-4)

@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
 
     from divax import experiments
 
-    optimizers = {"adam": None, "sgd": optax.sgd(0.2, momentum=0.9), "lbfgs": optax.lbfgs()}
+    optimizers = {"adam": None, "sgd": optax.sgd(0.05, momentum=0.9), "lbfgs": optax.lbfgs()}
     settings = {"optimizer": optimizers[options.optimizer], "steps": options.steps}
     free = experiments.compare_objectives(options.p, init=options.q, **settings)
     narrow = experiments.compare_on_narrow_family(**settings)
@@ -93,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _as_dict(runs: "ObjectiveComparison") -> dict[str, Any]:
     fits = {
-        name: {"q": result.q, "converged": result.converged}
+        name: {"q": result.q, "converged": result.converged, "remaining": result.remaining}
         | {term: values[-1] for term, values in result.history._asdict().items()}
         for name in ("cross_entropy", "kl_divergence", "reverse_kl")
         if (result := getattr(runs, name)) is not None

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from divax.distributions.categorical import Categorical, Probabilities, as_form
 from divax.distributions.form import Form
 from divax.distributions.pairing import log_probabilities
 from divax.distributions.parametric import Bernoulli
-from divax.experiments.free import default_start, from_parameters, to_parameters
+from divax.experiments.convergence import distance, remaining_distance
+from divax.experiments.free import as_free, default_start, from_parameters, to_parameters
 from divax.measures.definition import Distribution
 from divax.measures.shannon import cross_entropy, decompose
 
@@ -37,10 +38,15 @@ class Fit(NamedTuple):
     Attributes:
         q: The final Q: probabilities if it is categorical, and otherwise its form.
         params: The final parameters.
-        converged: Whether `gradient` is within the tolerance and the objective is finite.
+        converged: Whether `remaining` is within the tolerance.
         gradient: The largest entry of the final gradient, in magnitude. For free logits under
             cross-entropy or KL, that is the largest `|q - p|`.
         history: H(P), H(P, Q), KL(P‖Q) and the objective along the way.
+        remaining: How far Q can still move while the objective falls: the KL of that move in
+            nats, or the largest change in a probability if that is more. It does not depend on
+            the parameters' units, or on the objective's scale or offset. It is an estimate from
+            below, and the search for it stops at about 0.01. It is NaN if the final objective or
+            its gradient is not finite.
     """
 
     q: Any
@@ -48,6 +54,7 @@ class Fit(NamedTuple):
     converged: Array
     gradient: Array
     history: History
+    remaining: Array
 
 
 @functools.cache
@@ -82,7 +89,7 @@ def fit(
         model: A function from parameters to Q.
         optimizer: Any optax optimizer, `optax.lbfgs()` included. See `default_optimizer`.
         steps: The number of updates.
-        tolerance: The largest gradient entry that counts as converged.
+        tolerance: The largest `Fit.remaining` that counts as converged.
 
     Examples:
         >>> from divax.experiments import fit
@@ -91,23 +98,30 @@ def fit(
         True [0.6 0.3 0.1]
     """
     if steps < 0:
-        raise ValueError(f"steps must not be negative, but is {steps}.")
+        raise ValueError(f"steps must be 0 or more, not {steps}.")
     target = as_form(p, "p")
     loop = _Loop(objective, default_optimizer(steps) if optimizer is None else optimizer, steps)
     result: Fit
     if model is None:
         start = default_start(target) if init is None else as_form(init, "init")
-        # Raises on invalid values, which the compiled loop could only turn into NaN.
-        batch = decompose(target, start).entropy.shape
+        batch = _checked_batch(target, start)
         rows = jnp.arange(math.prod(batch))
         each = jax.vmap(start.row_reader(batch))(rows)
         result = _fit_rows(loop, type(start), batch, target, to_parameters(each), tolerance)
     elif init is None:
         raise ValueError("A model needs its first parameters. Pass them as init=.")
     else:
-        decompose(target, model(init))
+        _checked_batch(target, model(init))
         result = _fit(loop, model, target, init, tolerance)
     return result
+
+
+def _checked_batch(p: Form, q: Distribution) -> tuple[int, ...]:
+    """The shape of the rows. Raises on invalid values, which the loop could only turn into NaN."""
+    batch = decompose(p, q).entropy.shape
+    if 0 in batch:
+        raise ValueError(f"p and Q have rows of shape {batch}, so none to fit. Give at least one.")
+    return batch
 
 
 class _Loop(NamedTuple):
@@ -122,13 +136,21 @@ def _fit_rows(
 ) -> Fit:
     read, model = p.row_reader(batch), functools.partial(from_parameters, kind)
     rows = jnp.arange(math.prod(batch))
-    flat = jax.vmap(lambda row, start: _fit(loop, model, read(row), start, tolerance))(rows, params)
+
+    def fit_row(row: Array, start: Any) -> Fit:
+        target = read(row)
+        return _fit(loop, model, target, start, tolerance, as_free(target))
+
+    flat = jax.vmap(fit_row)(rows, params)
     result: Fit = jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), flat)
     return result._replace(history=jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), result.history))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _fit(loop: _Loop, model: Model, form: Form, params: Any, tolerance: float) -> Fit:
+def _fit(
+    loop: _Loop, model: Model, form: Form, params: Any, tolerance: float, ideal: Form | None = None
+) -> Fit:
+    """One problem. `ideal` is the Q that equals P, if the model is known to have one."""
     p = form.x if isinstance(form, Probabilities) else form
     optimizer = optax.with_extra_args_support(loop.optimizer)
 
@@ -150,14 +172,30 @@ def _fit(loop: _Loop, model: Model, form: Form, params: Any, tolerance: float) -
 
     size = optax.tree.max(jax.tree.map(jnp.zeros_like, params))
     first = ((params, optimizer.init(params)), params, size)
-    (_, params, size), history = jax.lax.scan(step, first, length=loop.steps + 1)
+    (_, params, size), history = lax.scan(step, first, length=loop.steps + 1)
     q = as_form(model(params), "q")
+    remaining = remaining_distance(
+        lambda x: jnp.mean(loop.objective(lax.stop_gradient(p), model(x))),
+        lambda x: as_form(model(x), "q"),
+        lax.stop_gradient(params),
+        tolerance,
+    )
+    if ideal is not None:
+        # A slope cannot tell an optimum from a plateau, such as a saturated softmax. P itself can.
+        excess = jax.vmap(jnp.mean)(history.objective) - jnp.mean(loop.objective(p, ideal))
+        is_better = excess[-1] > tolerance * abs(excess[0])
+        remaining = jnp.maximum(
+            remaining, jnp.where(is_better, distance(ideal, q), 0).astype(remaining.dtype)
+        )
+    finite = jnp.isfinite(size) & jnp.isfinite(history.objective[-1]).all()
+    remaining = jnp.where(finite, remaining, jnp.nan)
     return Fit(
         jnp.exp(log_probabilities(q))
         if isinstance(q, Categorical) and not isinstance(q, Bernoulli)
         else q,
         params,
-        (size <= tolerance) & jnp.isfinite(history.objective[-1]).all(),
+        remaining <= tolerance,
         size,
         history,
+        remaining,
     )

@@ -10,6 +10,7 @@ from divax.distributions.form import Form, working_dtype
 from divax.distributions.pairing import layout_of, log_probabilities
 from divax.distributions.parametric import Bernoulli, MultivariateNormal, Parametric
 from divax.distributions.problems import Problem, raise_first
+from divax.distributions.top_k import TopK
 
 
 def default_start(p: Form) -> Form:
@@ -18,9 +19,10 @@ def default_start(p: Form) -> Form:
     if isinstance(p, Bernoulli):
         return Bernoulli(logits=jnp.zeros((), dtype))
     if isinstance(p, Categorical):
-        if p.lists_classes or (isinstance(p, Labels) and p.classes is None):
+        classes = p.classes if isinstance(p, Labels | TopK) else layout_of({"p": p}, -1).classes
+        if classes is None:
             raise ValueError(f"{type(p).__name__} does not say how many classes Q has. Pass init=.")
-        return Logits(jnp.zeros(layout_of({"p": p}, axis=-1).classes, dtype))
+        return Logits(jnp.zeros(classes, dtype))
     assert isinstance(p, Parametric)
     size = p.event_size or 0
     zeros = {name: jnp.zeros((size,) * p.event_ranks[name], dtype) for name in p.parameters}
@@ -32,9 +34,15 @@ def default_start(p: Form) -> Form:
 def to_parameters(start: Form) -> Any:
     """The parameters that stand for `start`: logits, or logarithms of whatever is positive."""
     if isinstance(start, Categorical):
-        logits = log_probabilities(start)
+        empty = jnp.any(log_probabilities(start) == -jnp.inf, axis=-1, keepdims=True)
         message = "init gives a class no mass, which no step can change. Give each class a little."
-        raise_first([Problem(jnp.any(logits == -jnp.inf, axis=-1, keepdims=True), message)])
+        raise_first([Problem(empty, message)])
+    return _parameters_of(start)
+
+
+def _parameters_of(start: Form) -> Any:
+    if isinstance(start, Categorical):
+        logits = log_probabilities(start)
         return logits[..., 1] - logits[..., 0] if isinstance(start, Bernoulli) else logits
     assert isinstance(start, Parametric)
     dtype = working_dtype(*start.parameters.values())
@@ -53,3 +61,10 @@ def from_parameters(kind: type[Form], parameters: Any) -> Form:
         factor = jnp.diag(jnp.exp(parameters["scale"])) + jnp.tril(parameters["shear"], -1)
         return MultivariateNormal(parameters["loc"], factor)
     return kind(**{name: x if name == "loc" else jnp.exp(x) for name, x in parameters.items()})
+
+
+def as_free(p: Form) -> Form | None:
+    """One row of P as a free Q, if P is given in full."""
+    if isinstance(p, Labels | TopK):
+        return None
+    return from_parameters(type(p), _parameters_of(p))

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from divax.distributions.categorical import Logits
+from divax.distributions.form import Form
 from divax.experiments.fitting import Fit, Model, fit
 from divax.measures.definition import Distribution
 from divax.measures.shannon import cross_entropy, kl_divergence
@@ -54,7 +55,9 @@ def _largest(*arrays: Any) -> float:
 
 
 def _distance(first: Fit, second: Fit) -> float:
-    return _largest(jax.tree.map(jnp.subtract, first.q, second.q))
+    """The largest difference in a probability. For other forms KL, as their numbers have units."""
+    is_form = isinstance(first.q, Form)
+    return _largest(kl_divergence(first.q, second.q) if is_form else first.q - second.q)
 
 
 def compare_objectives(
@@ -88,7 +91,7 @@ def compare_objectives(
     ]
     checks = [
         Check(
-            "both runs converge (largest gradient)", _largest(ce.gradient, kl.gradient), tolerance
+            "both runs converge (distance left)", _largest(ce.remaining, kl.remaining), tolerance
         ),
         Check("both reach the same Q (largest difference)", _distance(ce, kl), 10 * tolerance),
         Check("CE - KL = H(P) at every step (largest gap)", _largest(gaps), 1e-5),

@@ -1,0 +1,143 @@
+"""`converged` is true at an optimum and false elsewhere, whatever the units."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+import scipy.special
+
+import divax as dx
+from divax.experiments import compare_objectives, fit
+
+P = np.float32([0.6, 0.3, 0.1])
+GRID = np.linspace(-2, 2, 9, dtype=np.float32)
+BUMPS = np.float32([5, 20, 5, 1, 1, 2, 20, 40, 6]) / 100
+FEATURES = np.stack([GRID, GRID**2])
+
+
+def verdicts(judge, *cases):
+    """`judge(*case).converged` for each case, from one compiled program."""
+    compiled = jax.jit(lambda *case: judge(*case).converged)
+    return [bool(compiled(*jax.tree.map(jnp.float32, case))) for case in cases]
+
+
+def test_a_normal_in_large_units():
+    p = dx.Normal([50_000.0, 0.5], [20_000.0, 2.0])
+    result = fit(p, dx.kl_divergence)
+    assert result.history.kl_divergence[-1, 0] > 0.5
+    assert result.gradient[0] < 1e-4
+    assert result.converged.tolist() == [False, True]
+
+
+def test_a_restricted_q_in_any_units_and_at_any_scale_of_the_objective():
+    """The optimum matches P's first two moments, and leaves a KL of 0.47."""
+    best = scipy.optimize.fsolve(
+        lambda w: FEATURES @ (scipy.special.softmax(w @ FEATURES) - BUMPS), [0.0, 0.0]
+    )
+
+    def judge(weights, units, scale, offset):
+        return fit(
+            BUMPS,
+            lambda p, q: scale * dx.kl_divergence(p, q) + offset,
+            model=lambda x: dx.Logits((x * units) @ FEATURES),
+            init=weights / units,
+            steps=0,
+        )
+
+    for weights, expected in ((best, True), (best + np.array([0.01, 0]), False), (0 * best, False)):
+        cases = [
+            (weights, np.array(units), scale, offset)
+            for units in ([1, 1], [1e-9, 1e9], [1e9, 1e-9], [1e-9, 1e-9])
+            for scale, offset in ((1, 0), (1e-12, 0), (1e12, 0), (1, 1e9))
+        ]
+        assert verdicts(judge, *cases) == [expected] * len(cases)
+
+
+FAMILIES = {
+    "normal": (lambda x: dx.Normal(x[0], x[1]), [[3e-8, 1e-8], [5e8, 1e8], [1e6, 1]]),
+    "multivariate": (
+        lambda x: dx.MultivariateNormal(x[:2], jnp.diag(x[2:]) @ jnp.array([[1, 0], [0.9, 0.1]])),
+        [[1e6, 1e-6, 1e6, 1e-6]],
+    ),
+    "beta": (lambda x: dx.Beta(x[0], x[1]), [[0.01, 0.02], [300, 900]]),
+    "dirichlet": (dx.Dirichlet, [[0.1, 1, 10], [1000, 2000, 3000]]),
+    "bernoulli": (lambda x: dx.Bernoulli(x[0]), [[0.3]]),
+    "counts": (lambda x: dx.Counts(x, 1e6), [[1e6, 2e6, 5e6]]),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
+def test_each_family_at_extreme_parameters(family):
+    model, targets = FAMILIES[family]
+
+    def judge(target, start):
+        return fit(model(target), model=model, init=start, steps=0)
+
+    cases = [(np.array(x), np.array(x) * off) for x in targets for off in (1, 1 + 1e-9, 1.2)]
+    assert verdicts(judge, *cases) == [True, True, False] * len(targets)
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [lambda p, q: dx.kl_divergence(q, p), dx.total_variation, dx.hellinger_distance],
+    ids=["reverse", "total_variation", "hellinger"],
+)
+@pytest.mark.slow
+def test_kinks_are_optima_and_plateaus_are_not(objective):
+    starts = dx.Logits(np.float32([[0, 0, 0], [0, -0.693, -300]]))
+    result = fit(P, objective, init=starts)
+    assert (abs(result.q - P[None]).max(-1) < 1e-4).tolist() == [True, False]
+    assert result.converged.tolist() == [True, False]
+
+
+@pytest.mark.slow
+def test_a_plateau_of_a_model():
+    def judge(start):
+        return fit(P, lambda p, q: dx.kl_divergence(q, p), model=dx.Logits, init=start, steps=0)
+
+    assert verdicts(judge, (np.log(P),), (np.log([0.6, 0.3, 1e-12]),)) == [True, False]
+
+
+@pytest.mark.slow
+def test_many_classes_each_of_which_is_only_slightly_off():
+    z = np.random.default_rng(0).standard_normal(50_000, np.float32) / 4
+    result = fit(dx.Logits(z), model=dx.Logits, init=jnp.zeros_like(z), steps=0)
+    assert result.gradient < 1e-4
+    assert not result.converged
+
+
+@pytest.mark.slow
+def test_an_objective_whose_optimum_is_not_p():
+    """KL(Q‖P) - H(Q) is least at Q ∝ √P."""
+    result = fit(P, lambda p, q: 1e6 * (dx.kl_divergence(q, p) - dx.entropy(q)))
+    np.testing.assert_allclose(result.q, P**0.5 / (P**0.5).sum(), atol=1e-4)
+    assert result.converged
+
+
+@pytest.mark.slow
+def test_a_parameter_whose_floats_are_far_apart():
+    def judge(start):
+        return fit(dx.Normal(1e9, 1.0), model=lambda x: dx.Normal(x, 1.0), init=start, steps=0)
+
+    assert verdicts(judge, (1e9,), (1e9 + 64,), (1e9 + 640,)) == [True, False, False]
+
+
+@pytest.mark.slow
+def test_a_run_that_blows_up():
+    assert not fit(dx.Normal(0.0, 100.0), optimizer=optax.sgd(1e30), steps=3).converged
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.slow
+def test_comparing_objectives_in_any_units(unit):
+    def model(x):
+        return dx.Normal(unit * x[0], unit * jnp.exp(x[1]))
+
+    p = dx.Normal(unit * np.float32([1, 3]), unit)
+    runs = compare_objectives(p, model=model, init=jnp.zeros(2))
+    np.testing.assert_allclose(runs.kl_divergence.params, [2, np.log(2) / 2], rtol=1e-3)
+    assert runs.passed
+    assert not compare_objectives(p, model=model, init=jnp.zeros(2), steps=5).passed
