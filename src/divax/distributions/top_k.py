@@ -160,7 +160,7 @@ class TopK(Categorical):
         )
         if rows.log_tail is not None:
             yield Problem(
-                (slots.count == 0) & (rows.log_tail == -jnp.inf),
+                (slots.listed == 0) & (rows.log_tail == -jnp.inf),
                 f"{name} has a row with no class left: every log-probability is -inf, and so is "
                 "log_tail. To skip such rows, pass mask=.",
             )

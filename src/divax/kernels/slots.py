@@ -27,7 +27,7 @@ class Slots(NamedTuple):
     conflicting: Array
 
     @property
-    def count(self) -> Array:
+    def listed(self) -> Array:
         """The number of listed classes in each row."""
         return jnp.sum(self.indices >= 0, axis=-1, keepdims=True, dtype=jnp.int32)
 
@@ -54,8 +54,8 @@ class Slots(NamedTuple):
         a server lists the sampled token too, however unlikely it was.
         """
         largest = jnp.exp(jnp.max(self.log_probs, axis=-1, keepdims=True) * (1 - _LOG_ROUNDING))
-        unlisted = float(classes or _MOST_CLASSES) - self.count.astype(largest.dtype)
-        return (self.count > 0) & (1 - self.mass > unlisted * largest + SUM_TOLERANCE)
+        unlisted = float(classes or _MOST_CLASSES) - self.listed.astype(largest.dtype)
+        return (self.listed > 0) & (1 - self.mass > unlisted * largest + SUM_TOLERANCE)
 
 
 def distinct_slots(log_probs: Array, indices: Array) -> Slots:

@@ -143,7 +143,7 @@ def coarsen(
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
-            limit = jnp.where(slots.count == axis.total_size, SUM_TOLERANCE, rounding)
+            limit = jnp.where(slots.listed == axis.total_size, SUM_TOLERANCE, rounding)
             log_tail = jnp.where((log_bucket < MASKED) & (tail <= limit), -jnp.inf, log_tail)
             if top_k is sides[1]:
                 log_tail, tail_low = _at_least_hidden(
