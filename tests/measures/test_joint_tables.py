@@ -79,10 +79,11 @@ def test_counts_on_any_scale(ours, exact):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shape", [(500, 520), (65_536, 4), (4, 65_536)], ids=str)
 @pytest.mark.slow
-def test_a_large_table_that_is_nearly_independent(form):
+def test_a_large_table_that_is_nearly_independent(form, shape):
     rng, (wrap, encode) = np.random.default_rng(0), FORMS[form]
-    repeated = np.outer(1 + np.arange(500) % 2, 1 + np.arange(520) % 3) * 0.7
+    repeated = np.outer(1 + np.arange(shape[0]) % 2, 1 + np.arange(shape[1]) % 3) * 0.7
     noise = np.reshape([3e-5, 1e-3, 1], (3, 1, 1)) * rng.choice([-1, 1], repeated.shape)
     x = encode(np.float32(repeated * np.exp(noise)))
     weights = oracle.exp(oracle.exact(x)) if form == "logits" else oracle.exact(x)

@@ -89,9 +89,9 @@ def _over_chosen(
     The last step repeats the last entry, with `is_new` false, to fill its arrays.
     """
     size = min(size, chosen.size)
-    padded = jnp.pad(chosen, [(0, 0), (0, -chosen.shape[1] % _GROUP)])
+    padded = jnp.pad(chosen.astype(jnp.uint8), [(0, 0), (0, -chosen.shape[1] % _GROUP)])
     groups, groups_in_a_row = padded.reshape(-1, _GROUP), padded.shape[1] // _GROUP
-    ends = jnp.cumsum(groups.astype(jnp.uint8).sum(-1, dtype=jnp.uint8), dtype=jnp.int32)
+    ends = jnp.cumsum(groups.sum(-1, dtype=jnp.uint8), dtype=jnp.int32)
 
     def body(number: Array, state: Tree) -> Tree:
         # The k-th entry: its group from the running count, then its place in that group.
@@ -112,7 +112,7 @@ def repaired(entries: Entries, stacks: Stacks, table: Array, doubtful: Array) ->
     size = max(1, _REPAIR_ELEMENTS // _row_size(stacks[:2]))
 
     def at(i: Array, j: Array, arrays: list[Array]) -> Array:
-        return entries(tree.unflatten(arrays[2:]), i, j)
+        return entries(jax.tree.unflatten(tree, arrays[2:]), i, j)
 
     def value(arrays: list[Array]) -> Array:
         def put(table: Array, i: Array, j: Array, _: Array) -> Array:
@@ -123,20 +123,25 @@ def repaired(entries: Entries, stacks: Stacks, table: Array, doubtful: Array) ->
     def gradients(arrays: list[Array], moving: Sequence[int], cotangent: Array) -> list[Array]:
         inputs = [position for position in moving if position > 0]
 
-        def add(totals: list[Array], i: Array, j: Array, is_new: Array) -> list[Array]:
-            weights = jnp.where(is_new, cotangent[i, j], 0)
+        def move(state: list[Array], i: Array, j: Array, is_new: Array) -> list[Array]:
+            """Takes these entries' cotangents out of the table, and pulls them back exactly."""
+            rest, *totals = state
+            weights = jnp.where(is_new, rest[i, j], 0)
             parts = gradients_of(functools.partial(at, i, j), arrays, inputs, weights)
-            return list(map(jnp.add, totals, parts))
+            # Subtracting, unlike setting to 0, comes after the read, so XLA needs no copy.
+            return [rest.at[i, j].subtract(weights), *map(jnp.add, totals, parts)]
 
         # A step adds to the whole gradient, so it takes at least as many entries as that has rows.
-        zeros = [jnp.zeros_like(arrays[position]) for position in inputs]
-        totals = _over_chosen(arrays[1], max(size, *cotangent.shape), add, zeros)
+        start = [cotangent, *(jnp.zeros_like(arrays[position]) for position in inputs)]
+        rest, *totals = _over_chosen(arrays[1], max(size, *cotangent.shape), move, start)
         # Each entry's gradient saturates if it would overflow, and so does their sum.
         totals = [jnp.clip(x, jnp.finfo(x.dtype).min, jnp.finfo(x.dtype).max) for x in totals]
-        return [jnp.where(arrays[1], 0, cotangent)] * (0 in moving) + totals
+        return [rest] * (0 in moving) + totals
 
     def reference(arrays: list[Array]) -> Array:
-        return jnp.where(arrays[1], in_tiles(entries, tree.unflatten(arrays[2:])), arrays[0])
+        return jnp.where(
+            arrays[1], in_tiles(entries, jax.tree.unflatten(tree, arrays[2:])), arrays[0]
+        )
 
     shortcut = Shortcut(value, functools.partial(tangent_of, value), gradients, reference)
     return shortcut([table, doubtful, *leaves])

@@ -27,7 +27,6 @@ from divax.kernels.views import Side, sides_of
 from divax.measures.f_divergences import chi_squared_divergence, hellinger_distance, total_variation
 from divax.measures.jensen_shannon import js_distance, js_divergence
 from divax.measures.shannon import cross_entropy, kl_divergence
-from divax.measures.terms import at_most
 
 # A table in nats, and its doubtful entries.
 _Table = tuple[Array, Array]
@@ -39,12 +38,12 @@ class Estimate(NamedTuple):
     Attributes:
         table: Takes the two stacks, of shapes (N, classes) and (M, classes).
         steep: Whether the slope in P, and in Q, is infinite at a probability of 0.
-        log_power: The power of the logarithm in its unit, or `None` if it takes no base.
+        log_power: The power of the logarithm in its unit, which says how `base` scales it.
     """
 
     table: Callable[[Side, Side], _Table]
     steep: tuple[bool, bool] = (False, False)
-    log_power: float | None = None
+    log_power: float = 1
 
     def __call__(self, p: Categorical, q: Categorical, dtype: np.dtype) -> _Table:
         """The table, with NaN for invalid rows, and its doubtful entries."""
@@ -103,7 +102,7 @@ def _shannon(p: Side, q: Side) -> tuple[Array, Array, Array]:
 
     Q's normaliser stays out of the matrix product, which makes the product's error smaller.
     """
-    product = -inner_products(p.prob, q.log_weight, 128)
+    product = inner_products(p.prob, -q.log_weight, 128)
     table = _infinite_if_unsupported(product + q.log_sum.T, p, q)
     # Where p is 0, a log-weight of finfo.min would overflow the gradient.
     entropy = p.log_sum - p.axis.sum(p.prob * jnp.maximum(p.log_weight, -1e4))
@@ -145,11 +144,13 @@ def _chi_squared(p: Side, q: Side) -> _Table:
 
 
 # The slope at a tie is the mean of the two sides'.
-_overlaps = symmetric_sum(jnp.minimum, lambda p, q: (1 - jnp.sign(p - q)) / 2)
+_minus_overlap = symmetric_sum(
+    lambda p, q: -jnp.minimum(p, q), lambda p, q: (jnp.sign(p - q) - 1) / 2
+)
 
 
 def _total_variation(p: Side, q: Side) -> _Table:
-    table = 1 - _overlaps(p.prob, q.prob)
+    table = 1 + _minus_overlap(p.prob, q.prob)
     return table, table <= 0.04
 
 
@@ -160,28 +161,29 @@ def _log_or_zero(x: Array) -> Array:
 
 def _js_term(p: Array, log_p: Array, q: Array, log_q: Array) -> Array:
     log_mixture = _log_or_zero((p + q) / 2)
-    return p * (log_p - log_mixture) + q * (log_q - log_mixture)
+    return (p * (log_p - log_mixture) + q * (log_q - log_mixture)) / 2
 
 
-_twice_js = symmetric_sum(
+_js_sum = symmetric_sum(
     _js_term,
-    # log(p/m) - log 2, which does not cancel when P and Q hardly overlap.
-    slope=lambda p, q: -jnp.log1p(q / jnp.maximum(p, jnp.finfo(p.dtype).tiny)),
+    # (log(p/m) - log 2) / 2, which does not cancel when P and Q hardly overlap.
+    slope=lambda p, q: -jnp.log1p(q / jnp.maximum(p, jnp.finfo(p.dtype).tiny)) / 2,
     features=lambda p: [p, _log_or_zero(p)],
+    bound=math.log(2),
 )
 
 
 def _js(p: Side, q: Side, root: bool = False) -> _Table:
     """Its error is that of the logarithms, whose mean size is the entropy."""
-    table = at_most(_twice_js(p.prob, q.prob) / 2, math.log(2))
+    table = _js_sum(p.prob, q.prob)
     doubtful = table <= 0.0025 * (2 + p.entropy + q.entropy.T)
     return _root(table, doubtful) if root else (table, doubtful)
 
 
 ESTIMATES: dict[Callable[..., Array], Estimate] = {
-    kl_divergence: Estimate(_kl, (True, False), log_power=1),
-    cross_entropy: Estimate(_cross_entropy, log_power=1),
-    js_divergence: Estimate(_js, (True, True), log_power=1),
+    kl_divergence: Estimate(_kl, (True, False)),
+    cross_entropy: Estimate(_cross_entropy),
+    js_divergence: Estimate(_js, (True, True)),
     js_distance: Estimate(functools.partial(_js, root=True), (True, True), log_power=0.5),
     hellinger_distance: Estimate(_hellinger, (True, True)),
     total_variation: Estimate(_total_variation),

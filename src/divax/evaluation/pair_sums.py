@@ -11,6 +11,7 @@ from jax import Array, lax
 from divax.evaluation.shortcuts import Shortcut
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import long_sum
+from divax.measures.terms import at_most
 
 _RUNS_IN_A_GROUP = 4
 _PRODUCT_ENTRIES = 2**21
@@ -72,7 +73,7 @@ def _inner_products_jvp(
     limit = float(jnp.finfo(b.dtype).max) * 2.0**-24
     terms = [
         _product(x, y)
-        for x, y in ((da, jnp.maximum(b, -limit)), (a, db))
+        for x, y in ((da, jnp.minimum(b, limit)), (a, db))
         if not any(isinstance(z, jax.custom_derivatives.SymbolicZero) for z in (x, y))
     ]
     return inner_products(a, b, run), functools.reduce(jnp.add, terms)
@@ -103,6 +104,7 @@ def symmetric_sum(
     term: Callable[..., Array],
     slope: Callable[[Array, Array], Array],
     features: Callable[[Array], Sequence[Array]] = lambda p: [p],
+    bound: float | None = None,
 ) -> Callable[[Array, Array], Array]:
     """The function Σ f(p, q) for every pair of rows, for a symmetric, elementwise f.
 
@@ -110,6 +112,7 @@ def symmetric_sum(
         term: f, from the features of p and then those of q.
         slope: The derivative of f in p. As rows sum to 1, it may be off by a constant.
         features: What f needs of one side alone, which is then not computed for each pair.
+        bound: The largest sum. A sum that only rounding keeps from it is made equal to it.
     """
 
     def total(add_up: Callable[..., Array], arrays: list[Array]) -> Array:
@@ -135,6 +138,9 @@ def symmetric_sum(
 
         return [of_side(side) for side in moving]
 
-    value, reference = (functools.partial(total, add_up) for add_up in (_fast_sum, _plain_sum))
-    shortcut = Shortcut(value, tangent, gradients, reference)
+    def value(arrays: list[Array]) -> Array:
+        table = total(_fast_sum, arrays)
+        return table if bound is None else at_most(table, bound)
+
+    shortcut = Shortcut(value, tangent, gradients, functools.partial(total, _plain_sum))
     return lambda p, q: shortcut([p, q])

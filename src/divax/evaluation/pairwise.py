@@ -4,7 +4,8 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -118,9 +119,10 @@ def _unwrapped(measure: _Measure, stacks: Stacks) -> _OwnCall | None:
     """The call, if `measure` is divax's own or a `partial` that only gives it numbers."""
     p, q, keywords = stacks
     while type(measure) is functools.partial:
-        if measure.args or not measure.keywords.keys() <= _NUMBER_KEYWORDS:
+        partial: functools.partial[Array] = measure
+        if partial.args or not partial.keywords.keys() <= _NUMBER_KEYWORDS:
             return None
-        measure, keywords = measure.func, measure.keywords | keywords
+        measure, keywords = partial.func, partial.keywords | keywords
     is_own = any(measure is own for own in _OWN_MEASURES)
     return (measure, (p, q, keywords), False) if is_own else None
 
@@ -128,6 +130,8 @@ def _unwrapped(measure: _Measure, stacks: Stacks) -> _OwnCall | None:
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array, Array]:
     entries = functools.partial(entries_of, measure)
+    p: Any
+    q: Any
     p, q, keywords = stacks
     given = {name: x for name, x in keywords.items() if x is not None}
     dense = all(isinstance(form, Probabilities | Logits | Counts) for form in (p, q))
@@ -164,7 +168,8 @@ def _of_program(program: Program, closure: list[Array], stacks: Stacks) -> tuple
     return table, jnp.isnan(table).any()
 
 
-class _Spelling(NamedTuple):
+@dataclass(frozen=True)
+class _Spelling:
     """A way to pass two arguments on to a divax measure."""
 
     measure: _Measure

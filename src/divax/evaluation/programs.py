@@ -33,9 +33,8 @@ class Program:
     def numbers(self) -> list[Any]:
         """The Python numbers that its last step takes."""
         inputs = [x for step in self.jaxpr.eqns[-1:] for x in step.invars]
-        return [
-            np.asarray(x.val).item() for x in inputs if isinstance(x, Literal) and not x.aval.ndim
-        ]
+        values = [np.asarray(x.val) for x in inputs if isinstance(x, Literal)]
+        return [x.item() for x in values if x.ndim == 0]
 
     def ends_in(self, function: Callable[..., Any]) -> bool:
         """Whether a function of that name was running at its last step. This is only a hint."""
