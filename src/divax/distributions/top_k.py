@@ -14,7 +14,8 @@ from divax.distributions.categorical import Categorical, Logits, as_int32, posit
 from divax.distributions.form import Form, Numbers, real_array, working_dtype
 from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.pairing import layout_of, log_probabilities
-from divax.distributions.problems import Problem, raise_first
+from divax.distributions.precision import in_host_precision, read_once
+from divax.distributions.problems import Problem, not_advising, raise_first
 from divax.distributions.tempering import tempered
 from divax.kernels.buckets import log_sum_exp
 from divax.kernels.class_axis import ClassAxis
@@ -75,6 +76,7 @@ class TopK(Categorical):
             )
 
     @classmethod
+    @not_advising("axis", "mask", "Bernoulli")
     def from_logits(cls, logits: Numbers | Logits, k: int, temperature: Numbers = 1.0) -> Self:
         """The k likeliest classes of `softmax(logits / temperature)`, with their exact tail.
 
@@ -98,7 +100,9 @@ class TopK(Categorical):
         if k > classes:
             raise ValueError(f"k must be from 1 to the number of classes, {classes}, not {k}.")
         with jax.debug_infs(False):  # An empty slot or tail is -inf by definition.
-            log_probs, indices, log_tail = _likeliest(form.with_traced_options(), k)
+            log_probs, indices, log_tail = in_host_precision(
+                _likeliest, form.with_traced_options(), k
+            )
         return cls(log_probs, indices, log_tail=log_tail, classes=classes)
 
     @property
@@ -221,6 +225,7 @@ def _replaced_jvp(
 @functools.partial(jax.jit, static_argnums=1)
 def _likeliest(form: Logits, k: int) -> tuple[Array, Array, Array]:
     """The k largest log-probabilities, their classes, and the log of the others' mass."""
+    form = read_once(form)
     layout = layout_of({"logits": form}, axis=-1)
     rows, axis = form.rows(layout), ClassAxis(layout.classes)
     held = lax.stop_gradient(rows)

@@ -12,8 +12,10 @@ from jax import Array
 
 from divax.distributions.categorical import Labels, as_form
 from divax.distributions.form import Form, Numbers, real_array
+from divax.distributions.indexes import check_indexes
 from divax.distributions.layout import fit_to_rows
 from divax.distributions.pairing import layout_of
+from divax.distributions.precision import in_host_precision
 from divax.distributions.top_k import TopK
 from divax.kernels.row_measure import RowMeasure
 from divax.kernels.rows import LogitRows
@@ -213,5 +215,7 @@ def compare(
         )
     targets = labels if labels is None or isinstance(labels, Labels) else Labels(labels)
     keep = None if mask is None else real_array(mask, "mask")
-    rows = measure_rows(as_form(p, "p"), as_form(q, "q"), targets, keep, axis, base)
+    p, q = as_form(p, "p"), as_form(q, "q")
+    check_indexes({"p": p, "q": q, "labels": targets, "mask": keep}, Options(axis).axis)
+    rows = in_host_precision(measure_rows, p, q, targets, keep, axis, base)
     return Comparison({name: np.asarray(x).ravel() for name, x in rows.items()}, base)

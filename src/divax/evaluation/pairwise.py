@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec
 
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
 from divax.distributions.form import Form, Numbers
-from divax.distributions.problems import is_concrete
+from divax.distributions.indexes import check_indexes
+from divax.distributions.precision import in_host_precision, needs_float64, read_once
+from divax.distributions.problems import is_concrete, not_advising
 from divax.evaluation.entries import (
     Stacks,
     entries_of,
@@ -47,6 +49,7 @@ _OWN_MEASURES = (
 _NUMBER_KEYWORDS = {"base", "alpha", "weight", "temperature", "reverse"}
 
 
+@not_advising("axis", "mask")
 def pairwise(
     measure: _Measure, ps: Distribution, qs: Distribution | None = None, **keywords: Numbers
 ) -> Array:
@@ -85,6 +88,14 @@ def pairwise(
             )
     p = _stack(ps, "ps")
     stacks = p, p if qs is None else _stack(qs, "qs"), keywords
+    check_indexes({"ps": stacks[0], "qs": stacks[1]}, rows=False)
+    if needs_float64(stacks) and not _closes_over_a_tracer(measure, stacks):
+        return in_host_precision(functools.partial(_table, measure), stacks)
+    return _table(measure, stacks)
+
+
+def _table(measure: _Measure, stacks: Stacks) -> Array:
+    stacks = _on_device(stacks)
     call = _unwrapped(measure, stacks)
     table, any_nan = _of_users_function(measure, stacks) if call is None else _of_own(*call)
     if is_concrete(any_nan) and any_nan:
@@ -92,15 +103,27 @@ def pairwise(
     return table
 
 
+def _closes_over_a_tracer(measure: _Measure, stacks: Stacks) -> bool:
+    if any(measure is own for own in _OWN_MEASURES):
+        return False
+    stacks = _on_device(stacks)
+    _, closure, _ = trace(functools.partial(entries_of, measure), stacks, *first_tile(stacks))
+    return not all(map(is_concrete, closure))
+
+
+def _on_device(stacks: Stacks) -> Stacks:
+    p, q = jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), stacks[:2])
+    return jax.tree.map(_replicated, p), jax.tree.map(_replicated, q), stacks[2]
+
+
 def _stack(distributions: Distribution, name: str) -> Form:
     form = as_form(distributions, name).with_traced_options()
-    form = jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), form)
     if len(form.batch_shape) != 1:
         raise ValueError(
             f"{name} has rows of shape {form.batch_shape}, but must be one stack, such as "
             "(N, classes). Reshape it, or use jax.vmap for several tables."
         )
-    return jax.tree.map(_replicated, form)
+    return form
 
 
 def _replicated(x: Array) -> Array:
@@ -140,7 +163,7 @@ def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array,
     if measure in ESTIMATES and dense and plain_call and 0 not in p.batch_shape + q.batch_shape:
         first = jnp.zeros(1, jnp.int32)
         dtype = jax.eval_shape(entries, stacks, first, first).dtype  # Also checks the arguments.
-        (p, q), estimate = widened((p, q)), ESTIMATES[measure]
+        (p, q), estimate = widened(read_once((p, q))), ESTIMATES[measure]
         table = repaired(entries, (p, q, {}), *estimate(p, q, dtype))
         if "base" in given:
             base = jnp.asarray(given["base"], dtype)

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from divax.distributions.categorical import as_form
 from divax.distributions.form import Numbers, real_array
+from divax.distributions.precision import stop_gradient
 from divax.distributions.problems import Problem
 from divax.distributions.tempering import tempered
 from divax.distributions.top_k import TopK
@@ -228,7 +229,7 @@ def distillation_loss(
     """
     options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
     forms = {
-        "teacher": tempered(lax.stop_gradient(as_form(teacher, "teacher")), temperature, "teacher"),
+        "teacher": tempered(stop_gradient(as_form(teacher, "teacher")), temperature, "teacher"),
         "student": tempered(as_form(student, "student"), temperature, "student"),
     }
     settings = {"mask": mask, "base": base, "temperature": temperature}

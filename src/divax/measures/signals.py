@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from divax.distributions.form import Numbers, real_array
-from divax.distributions.layout import with_rank
+from divax.distributions.host import indexes_of, with_indexes
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
 from divax.kernels.class_axis import AxisName
@@ -87,11 +87,21 @@ def _of_signals(
     measure: Measure, x: Numbers, y: Numbers, axis: int, mask: Numbers | None, options: Options
 ) -> Array:
     arrays = {"x": real_array(x, "x"), "y": real_array(y, "y")}
-    rank = max(array.ndim for array in arrays.values())
-    forms = {
-        name: _Signal(jnp.moveaxis(with_rank(array, rank), axis, -1) if array.ndim > 1 else array)
-        for name, array in arrays.items()
-    }
+    axis, rank = Options(axis).axis, max(1, *(array.ndim for array in arrays.values()))
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis={axis} is out of range for inputs with {rank} axes.")
+    # Counted from the end, the axis is the same in both, and their ranks stay as they were given.
+    axis = axis % rank - rank
+
+    def bins_last(name: str, array: Array) -> Array:
+        if array.ndim <= 1 or axis == -1:
+            return array
+        if array.ndim < -axis:
+            raise ValueError(f"{name} lacks the axis of the bins. Give x and y the same rank.")
+        moved = array.__array_namespace__().moveaxis(array, axis, -1)  # NumPy stays float64.
+        return with_indexes(moved, indexes_of(array)[::-1])
+
+    forms = {name: _Signal(bins_last(name, array)) for name, array in arrays.items()}
     return evaluate(measure, forms, options, mask=mask)[0]
 
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
 from divax.distributions.form import Numbers
 from divax.distributions.layout import with_rank
+from divax.distributions.problems import not_advising
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import AxisName, long_sum
 from divax.kernels.logarithms import log, log1p
@@ -242,6 +243,7 @@ def _measure_of(formula: _Formula, shape: _Shape) -> Measure:
     return Measure(formula.__name__[1:], (rows,))
 
 
+@not_advising("axis", "Labels", "Bernoulli")
 def _of_table(
     formula: _Formula,
     joint: Distribution,
@@ -258,7 +260,8 @@ def _of_table(
 
     def flat(x: Array) -> Array:
         batch = with_rank(x, max(x.ndim, 2)).shape[:-2]
-        return jnp.broadcast_to(x, batch + shape).reshape(*batch, shape[0] * shape[1])
+        whole = x.__array_namespace__().broadcast_to(x, batch + shape)  # NumPy stays float64.
+        return whole.reshape(*batch, shape[0] * shape[1])
 
     tables = {name: x for name in ("x", "where") if (x := getattr(form, name, None)) is not None}
     forms = {"joint": form.with_fields({name: flat(x) for name, x in tables.items()})}
