@@ -52,7 +52,7 @@ def _with_gradient(loss: Function) -> Function:
             return jax.tree.leaves(results)[-1], results
 
         gradient, results = jax.grad(of_last, has_aux=True)(inputs[-1])
-        # The last leaf comes first, to be checked: a mean's gradient is 0 for an entropy.
+        # The first result is checked. It is the last leaf's, as an entropy has none in `loc`.
         return jax.tree.leaves(gradient)[::-1], results
 
     return both
