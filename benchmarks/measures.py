@@ -129,7 +129,7 @@ def implementations() -> list[str]:
     """The implementations that run on this device."""
     device = jax.devices()[0]
     if device.platform == "cpu":
-        return ["xla", "cpu"] if cpu.instruction_sets() else ["xla"]
+        return ["xla", "cpu"] if cpu.unavailable_reason() is None else ["xla"]
     hopper = device.platform == "gpu" and "NVIDIA" in device.device_kind
     hopper = hopper and float(device.compute_capability) >= 9
     return ["xla", "gpu"] if hopper and gpu.is_supported() and installed("absl") else ["xla"]

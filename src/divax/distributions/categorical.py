@@ -19,6 +19,7 @@ from divax.kernels.double_word import is_nonzero
 from divax.kernels.poison import poison
 from divax.kernels.resolve import AnyRows
 from divax.kernels.rows import SUM_TOLERANCE, LabelRows, LogitRows, WeightRows
+from divax.kernels.saturation import saturating
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 _INT32 = np.iinfo(np.int32)
@@ -109,7 +110,7 @@ class Probabilities(_Dense):
         self._convert()
 
     def rows(self, layout: Layout) -> WeightRows:
-        return WeightRows(layout.per_class(_floats(self.x, layout)), normalised=True)
+        return WeightRows(layout.per_class(saturating(_floats(self.x, layout))), normalised=True)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         x = layout.per_class(self.x).astype(layout.dtype)
@@ -253,7 +254,7 @@ class Counts(_Dense):
     def rows(self, layout: Layout) -> WeightRows:
         x = self.x if jnp.issubdtype(self.x.dtype, jnp.integer) else _floats(self.x, layout)
         pseudocount = layout.option(self.option("pseudocount"), "pseudocount")
-        return WeightRows(layout.per_class(x), pseudocount)
+        return WeightRows(layout.per_class(saturating(x)), pseudocount)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
         rows = self.rows(layout)

@@ -15,6 +15,7 @@ from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.problems import Problem
 from divax.kernels.ratio import exponent_of, is_from_zero_to, is_positive, ldexp
 from divax.kernels.rows import BinaryRows, LogitRows, Rows
+from divax.kernels.saturation import saturating
 from divax.kernels.triangular import cholesky, diagonal
 
 
@@ -117,7 +118,8 @@ class Bernoulli(Categorical):
 
     def arranged(self, layout: Layout, keep: Array | None = None) -> Self:
         """In the layout's rank and dtype, with valid parameters in the masked rows."""
-        x = with_rank(self.arrays[0].astype(layout.dtype), len(layout.batch))
+        x = self.logits if self.probs is None else saturating(self.probs)
+        x = with_rank(x.astype(layout.dtype), len(layout.batch))
         x = x if keep is None else jnp.where(keep[..., 0], x, 0.5)
         return self.with_fields({"logits" if self.probs is None else "probs": x})
 

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.distributions.categorical import Probabilities
+from divax.distributions.categorical import Counts, Probabilities
 from divax.distributions.form import Form
 from divax.evaluation.shortcuts import Shortcut, gradients_of, tangent_of
+from divax.kernels.saturation import saturating
 
 Tree = TypeVar("Tree")
 # P, Q and the keywords.
@@ -43,7 +44,11 @@ def widened(tree: Tree) -> Tree:
         narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
         return x.astype(jnp.float32) if narrow else x
 
-    return jax.tree.map(widen, tree)
+    def widen_form(node: Any) -> Any:
+        weights = isinstance(node, Probabilities | Counts)
+        return jax.tree.map(lambda x: widen(saturating(x) if weights else x), node)
+
+    return jax.tree.map(widen_form, tree, is_leaf=lambda node: isinstance(node, Form))
 
 
 def _row_size(forms: Iterable[Form]) -> int:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from divax.evaluation.shortcuts import Shortcut
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import long_sum
+from divax.kernels.fusion import fused
 from divax.measures.terms import at_most
 
 _RUNS_IN_A_GROUP = 4
@@ -97,7 +98,7 @@ def _plain_sum(term: Callable[..., Array], *arrays: Array) -> Array:
 
 def _fast_sum(term: Callable[..., Array], *arrays: Array) -> Array:
     """`_plain_sum`, where JAX need not differentiate it."""
-    return _plain_sum(term, *arrays)
+    return fused(lambda *row: [long_sum(term(*row), -1, keepdims=True)], *arrays)[0][..., 0]
 
 
 def symmetric_sum(

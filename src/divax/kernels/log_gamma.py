@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from divax.kernels.double_word import horner
-from divax.kernels.ratio import Ratio, fused_divide, log1p_excess, log_quotient
+from divax.kernels.ratio import Ratio, fused_divide, log1p_excess_near_zero, log_quotient
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 
@@ -34,7 +34,7 @@ def h(x: Array) -> Array:
     total += (x + 1) * Ratio(x + 1, x, jnp.ones_like(x)).log - 1
     for n in range(1, _steps(x)):
         step = fused_divide(1, x + n)
-        total += step + (1 + step) * log1p_excess(step)
+        total += step + (1 + step) * log1p_excess_near_zero(step)
     return total
 
 
@@ -79,7 +79,7 @@ def h_gap(a: Array, b: Array, change: Array) -> Array:
     total = jnp.zeros_like(change)
     for n in range(_steps(a)):
         u, w = change * over_a[n], fused_divide(-change * over_a[n + 1], b + n)
-        gap = w * ((b + (n + 1)) * log1p_excess(w) - u)
+        gap = w * ((b + (n + 1)) * log1p_excess_near_zero(w) - u)
         if n == 0:  # Only here can w leave the range of the series.
             far = (b + 1) * Ratio(a * over_a[1], fused_divide(b, b + 1)).log + u
             gap = jnp.where((w > -0.5) & (w < 1), gap, far)

@@ -11,7 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from divax.kernels import double_word
-from divax.kernels.double_word import bits_of, horner, power_of_two, two_sum
+from divax.kernels.double_word import (
+    bits_of,
+    extended_bits,
+    horner,
+    power_of_two,
+    signed_bits,
+    two_sum,
+)
 from divax.kernels.slopes import Slopes, with_slopes
 
 # log 2 = head + tail, where the head times any float32 exponent is exact.
@@ -19,21 +26,10 @@ _LN2_HEAD = 45426 / 2**16
 _LN2_TAIL = math.log(2) - _LN2_HEAD
 
 
-def _signed_bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
-
-
 def _subnormal_shift(dtype: np.dtype) -> int:
     """A subnormal's bits, read as an integer, are its value times 2 to this power."""
     info = jnp.finfo(dtype)
     return int(info.nmant - info.minexp)
-
-
-def _normal_bits(x: Array) -> Array:
-    """The bits that `x >= 0` would have if exponents could go below the normal range."""
-    nmant, bits = jnp.finfo(x.dtype).nmant, jnp.maximum(_signed_bits(x), 0)
-    subnormal = _signed_bits(bits.astype(x.dtype)) - (_subnormal_shift(x.dtype) << nmant)
-    return jnp.where(bits < 1 << nmant, subnormal, bits)
 
 
 def is_positive(x: Array) -> Array:
@@ -61,9 +57,7 @@ def fused_divide(x: Array | float, y: Array) -> Array:
 
 def exponent_of(x: Array) -> Array:
     """`floor(log2(x))` for positive `x`."""
-    info = jnp.finfo(x.dtype)
-    bits = _normal_bits(lax.stop_gradient(x))
-    return (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
+    return double_word.split_exponent(abs(lax.stop_gradient(x)))[1]
 
 
 def _atanh_terms(square: Array, first: int, last: int) -> Array:
@@ -71,7 +65,7 @@ def _atanh_terms(square: Array, first: int, last: int) -> Array:
     return horner(square, [1 / power for power in range(first, last + 1, 2)])
 
 
-def log1p_excess(x: Array) -> Array:
+def log1p_excess_near_zero(x: Array) -> Array:
     """`log(1 + x) / x - 1` for `-1/2 <= x <= 1`."""
     # log(1 + x) = 2 atanh s with s = x / (2 + x), and 2s / x = 1 - s.
     s = fused_divide(x, 2 + x)
@@ -94,7 +88,7 @@ class Ratio:
     def __init__(self, x: Array, y: Array, difference: Array | None = None) -> None:
         self.x, self.y, self.difference = x, y, difference
         info = jnp.finfo(x.dtype)
-        x_bits, y_bits = _normal_bits(x), _normal_bits(y)
+        x_bits, y_bits = extended_bits(abs(x)), extended_bits(abs(y))
         # A float's bits are nearly its log₂ in fixed point. Halving them prevents overflow.
         halved = (x_bits >> 1) - (y_bits >> 1)
         self.octaves = (halved + (1 << info.nmant - 2)) >> (info.nmant - 1)
@@ -155,7 +149,7 @@ def _divide_slopes(x: Array, y: Array) -> Slopes:
 @with_slopes(_divide_slopes)
 def divide(x: Array, y: Array) -> Array:
     """`x / y` for `y >= 0`, which may be subnormal. It and its derivatives saturate."""
-    info, bits = jnp.finfo(y.dtype), _signed_bits(y)
+    info, bits = jnp.finfo(y.dtype), signed_bits(y)
     subnormal = bits < 1 << info.nmant
     lifted = jnp.maximum(bits, 1).astype(y.dtype) * info.tiny
     return saturate(
@@ -189,7 +183,7 @@ def _times_powers(x: Array, exponent: Array) -> Array:
 @with_slopes(lambda x, exponent: [saturate(_times_powers(jnp.ones_like(x), exponent))])
 def ldexp(x: Array, exponent: Array) -> Array:
     """`x · 2^exponent`, exactly, for subnormal `x` too."""
-    info, bits = jnp.finfo(x.dtype), _signed_bits(x)
+    info, bits = jnp.finfo(x.dtype), signed_bits(x)
     subnormal = abs(x) < info.tiny
     units = bits & ((1 << info.nmant) - 1)
     lifted = jnp.where(bits < 0, -units, units).astype(x.dtype) * info.tiny
@@ -199,7 +193,7 @@ def ldexp(x: Array, exponent: Array) -> Array:
 
 def _leading_bits(x: Array, count: int) -> Array:
     dropped = jnp.finfo(x.dtype).nmant + 1 - count
-    return lax.bitcast_convert_type(_signed_bits(x) & -(1 << dropped), x.dtype)
+    return lax.bitcast_convert_type(signed_bits(x) & -(1 << dropped), x.dtype)
 
 
 def minus_log_odds(z: Array, p: Array) -> Array:

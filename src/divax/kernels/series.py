@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax.kernels.double_word import horner, power_of_two, split_exponent
+from divax.kernels.double_word import horner
 from divax.kernels.logarithms import log1p
+from divax.kernels.ratio import log1p_excess_near_zero
 from divax.kernels.replaceable import replaceable
 
 # Beyond this log-ratio, the rounding errors of p and q grow less than fourfold in KL's term.
@@ -112,37 +113,8 @@ def one_minus_exp(x: Array) -> Array:
     return jnp.where(x < 1, -jnp.expm1(-x), 1 - jnp.exp(-x))
 
 
-def exp_excess(x: Array) -> Array:
-    """`exp(x) - 1 - x`."""
-    small = jnp.where(abs(x) < 1, x, 0)
-    return jnp.where(abs(x) < 1, small * small * exp_remainder(small, 1), safe_exp(x) - 1 - x)
-
-
-def log1p_excess_series(x: Array) -> Array:
-    """`log(1 + x) / x - 1` for `-1/2 <= x <= 1`."""
-    # log(1 + x) = 2 (s + s³/3 + s⁵/5 + ...) with s = x / (2 + x), and 2s / x = 1 - s.
-    s = x / (2 + x)
-    terms = 7 if x.dtype == jnp.float32 else 16
-    return (1 - s) * s * s * horner(s * s, [1 / (2 * n + 3) for n in range(terms)]) - s
-
-
 def log1p_excess(x: Array) -> Array:
     """`log(1 + x) / x - 1` for `x > -1`."""
     near = (x > -0.5) & (x < 1)
     far = jnp.where(near, 1, x)
-    return jnp.where(near, log1p_excess_series(jnp.where(near, x, 0)), log1p(far) / far - 1)
-
-
-def log_quotient(x: Array, y: Array) -> Array:
-    """`log(x / y)` to full relative precision, for positive `x` and `y` of any size."""
-
-    def split(value: Array) -> tuple[Array, Array]:
-        held = lax.stop_gradient(value)
-        mantissa, exponent = split_exponent(held)
-        return mantissa + (value - held) * power_of_two(-exponent, value.dtype), exponent
-
-    (mx, kx), (my, ky) = split(x), split(y)
-    # Within an octave the mantissas are compared at one exponent, so their difference is exact.
-    shift = jnp.clip(kx - ky, -1, 1)
-    mx = mx * power_of_two(shift, x.dtype)
-    return log1p((mx - my) / my) + (kx - ky - shift).astype(x.dtype) * math.log(2)
+    return jnp.where(near, log1p_excess_near_zero(jnp.where(near, x, 0)), log1p(far) / far - 1)

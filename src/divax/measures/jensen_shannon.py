@@ -19,8 +19,9 @@ from divax.distributions.top_k import TopK
 from divax.kernels.class_axis import AxisName
 from divax.kernels.gradients import renormalised
 from divax.kernels.logarithms import log, log1p
+from divax.kernels.ratio import log1p_excess_near_zero
 from divax.kernels.row_measure import Gradient, RowMeasure
-from divax.kernels.series import log1p_excess_series, quotient, safe_sqrt
+from divax.kernels.series import quotient, safe_sqrt
 from divax.kernels.views import Pair
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
@@ -56,12 +57,12 @@ def _parts(pair: Pair, weight: Array) -> _Parts:
     log_mixture = jnp.where(vanishes, -order.gap, log(jnp.where(vanishes, 1, mixture)))
 
     near = down < 0.5
-    own = log1p_excess_series(-jnp.where(near, down, 0))
+    own = log1p_excess_near_zero(-jnp.where(near, down, 0))
     own = jnp.where(near, own, -log_mixture / jnp.where(near, 1, down) - 1)
 
     near = up < ratio
     up_near, ratio_near = jnp.where(near, up, 0), jnp.where(near, ratio, 1)
-    other = log1p_excess_series(quotient(up_near, ratio_near))
+    other = log1p_excess_near_zero(quotient(up_near, ratio_near))
     far = pair.common & ~near
     pull = jnp.where(far, quotient(order.gap + log_mixture, jnp.where(far, up, 1)), 0)
     return _Parts(

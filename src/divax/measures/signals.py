@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from divax.distributions.form import Numbers, real_array
 from divax.distributions.host import indexes_of, with_indexes
+from divax.distributions.layout import Layout
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
 from divax.kernels.class_axis import AxisName
@@ -22,6 +23,7 @@ from divax.kernels.ratio import (
     log_quotient,
     relative_excess,
 )
+from divax.kernels.saturation import saturating
 from divax.kernels.slopes import Slopes, with_slopes
 from divax.measures.definition import Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
@@ -34,6 +36,11 @@ class _Signal(Parametric):
 
     def __post_init__(self) -> None:
         self._convert("power")
+
+    def arranged(self, layout: Layout, keep: Array | None = None) -> Self:
+        return Parametric.arranged(
+            self.with_fields({"power": saturating(self.power)}), layout, keep
+        )
 
     @property
     def valid(self) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Literal
@@ -110,6 +111,11 @@ class _Tracer:
             return self.inline(contents, args)
         if name in _TRANSPARENT:
             return args[:1]
+        if (
+            name == "reduce_precision"
+            and parameters["mantissa_bits"] >= jnp.finfo(args[0].dtype).nmant
+        ):
+            return args
         if name == "optimization_barrier":
             return [apply("rounded", x) for x in args]
         if not equation.outvars or (dtype := equation.outvars[0].aval.dtype).kind == "c":
