@@ -173,3 +173,15 @@ def test_valid_input_under_the_debug_flags(name):
     base = {"base": 2} if name == "kl_divergence" else {}
     with jax.debug_nans(True), jax.debug_infs(True):
         jax.grad(total, (0, 1))(p, z)
+
+
+def test_a_zero_count_with_a_pseudocount_has_a_slope():
+    a, b = np.float32([[0, 1, 9]]), np.float32([[8, 1, 1]])
+
+    def exact(a):
+        return oracle.kl_divergence(oracle.normalised(a), oracle.normalised(oracle.exact(b)))
+
+    actual = jax.grad(
+        lambda a: dx.pairwise(dx.kl_divergence, dx.Counts(a, 1.0), dx.Counts(b))[0, 0]
+    )
+    assert oracle.gradient_error(actual(a), oracle.gradient(exact, a + 1)) < 1e-3

@@ -183,3 +183,23 @@ def test_the_advice_of_each_error_works():
     with pytest.raises(ValueError, match=r"divax\.Counts"):
         kl(2 * PS, QS)
     assert_allclose(kl(dx.Counts(2 * PS), QS), KL, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [None, 1, 2])
+def test_numpys_float64_is_read_as_it_is(scale):
+    measure = {
+        None: dx.kl_divergence,
+        1: lambda p, q: dx.kl_divergence(p, q),
+        2: lambda p, q: 2 * dx.kl_divergence(p, q),
+    }[scale]
+    table = dx.pairwise(measure, np.array([[0.5, 0.5]]), np.array([[1, 1e-60]]))
+    assert table.dtype == np.float32
+    assert_allclose(table, (scale or 1) * (30 * np.log(10) - np.log(2)), rtol=1e-5)
+
+
+def test_no_error_advises_a_keyword_that_pairwise_refuses():
+    for ps in (2 * PS, 0 * PS, dx.Counts(0 * PS), np.ones((1, 3)) / 3):
+        with pytest.raises(ValueError, match=r"sum to 1|all 0|classes") as error:
+            dx.pairwise(dx.kl_divergence, ps, QS)
+        assert "axis=" not in str(error.value)
+        assert "mask=" not in str(error.value)

@@ -132,3 +132,16 @@ def test_invalid_and_masked_tables(measure):
     assert np.isnan(values).tolist() == [False, True, False]
     assert np.isnan(gradient).all((1, 2)).tolist() == [False, True, False]
     assert not gradient[2].any()
+
+
+def test_numpys_float64_is_read_as_it_is():
+    tables = np.array([[[1 + 3e-5, 1], [1, 1 + 3e-5]]]) * 1e-60
+    expected = exact_information(oracle.exact(tables))
+    assert oracle.relative_error(dx.mutual_information(dx.Counts(tables)), expected) < 1e-5
+
+
+def test_no_error_advises_what_a_table_refuses():
+    with pytest.raises(ValueError, match=r"divax\.Counts") as error:
+        dx.mutual_information([[1, 2], [3, 4]])
+    assert "axis=" not in str(error.value)
+    assert "Labels" not in str(error.value)

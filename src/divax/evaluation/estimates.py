@@ -19,12 +19,11 @@ from divax.distributions.categorical import Categorical
 from divax.distributions.pairing import layout_of
 from divax.evaluation.pair_sums import inner_products, symmetric_sum
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.differentiable import differentiable_view
-from divax.kernels.double_word import is_nonzero
+from divax.kernels.differentiable import with_tangents
 from divax.kernels.logarithms import log, log1p
-from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
 from divax.kernels.resolve import resolve
+from divax.kernels.supply import supply
 from divax.kernels.views import Side, sides_of
 from divax.measures.f_divergences import chi_squared_divergence, hellinger_distance, total_variation
 from divax.measures.jensen_shannon import js_distance, js_divergence
@@ -61,10 +60,12 @@ class Estimate(NamedTuple):
 def _side(form: Categorical, dtype: np.dtype, steep: bool) -> Side:
     layout = replace(layout_of({"the stack": form}, axis=-1), dtype=dtype)
     (rows,), axis = resolve((form.rows(layout),), None, ClassAxis(layout.classes), dtype)
+    constant = Side(lax.stop_gradient(rows), axis, dtype)
+    supply(constant, "top", "log_sum", "weight", "log_weight")
     if steep and rows.linear:  # An infinite slope is taken as 0.
-        held = jnp.where(is_nonzero(rows.values), rows.values, lax.stop_gradient(rows.values))
+        held = jnp.where(constant.support, rows.values, constant.rows.values)
         rows = replace(rows, values=held)
-    (side,) = sides_of(differentiable_view(Operands((rows,)), axis, dtype))
+    (side,) = sides_of(with_tangents(constant, (rows,), guarded=True))
     side.prob, side.log_sum = poison((side.prob, side.log_sum), side.valid)
     return side
 

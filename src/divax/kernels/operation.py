@@ -165,6 +165,7 @@ class RowOperation(ABC):
     ) -> list[Array]:
         """The results' tangents."""
         function, primals = self._as_function_of(operands, view, wrt)
+        primals = [spread(x, like) for x, like in zip(primals, tangents, strict=True)]
         return list(jax.jvp(function, (primals,), (tangents,))[1])
 
     def pull(

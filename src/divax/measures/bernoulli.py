@@ -17,7 +17,7 @@ from divax.kernels.ratio import (
     divide,
     fused_divide,
     is_positive,
-    log1p_excess,
+    log1p_excess_near_zero,
     minus_log_odds,
     saturate,
 )
@@ -73,7 +73,7 @@ class _Logits(NamedTuple):
 
     def surprise(self, yes: Array | bool) -> Array:
         odds = self._long_odds()
-        log1p = odds + odds * log1p_excess(odds)
+        log1p = odds + odds * log1p_excess_near_zero(odds)
         return log1p + jnp.where(self.leans_yes() == yes, 0, abs(self.log_odds()))
 
     def log_odds(self) -> Array:
@@ -193,7 +193,9 @@ def _kl(p: _Side, q: _Side) -> Array:
     log_ratio = q.surprise(likely) - p.surprise(likely)
     curve = rare_chance * gap * gap * exp_remainder(gap, 1)
     u = rare_chance * gap + curve
-    value = jnp.where(abs(gap) < 1, curve + u * log1p_excess(u), log_ratio - rare_chance * gap)
+    value = jnp.where(
+        abs(gap) < 1, curve + u * log1p_excess_near_zero(u), log_ratio - rare_chance * gap
+    )
     return _infinite_if_unsupported(jnp.where(value < 0, 0, value), p, q)
 
 

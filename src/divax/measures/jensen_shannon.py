@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from divax.distributions.categorical import as_form
 from divax.distributions.form import Numbers, real_array

@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from divax.distributions.categorical import Counts, Logits, Probabilities, as_form
 from divax.distributions.form import Numbers
-from divax.distributions.layout import with_rank
+from divax.distributions.host import is_host
 from divax.distributions.problems import not_advising
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import AxisName, long_sum
+from divax.kernels.fusion import fused
 from divax.kernels.logarithms import log, log1p
 from divax.kernels.row_measure import Gradient, RowMeasure
 from divax.kernels.rows import WeightRows
 from divax.kernels.series import kl_terms, with_value
+from divax.kernels.supply import supply
 from divax.kernels.views import Side
 from divax.measures.definition import Distribution, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
@@ -55,6 +58,11 @@ def _positive(x: Array) -> Array:
     return jnp.where(x > 0, x, 1)
 
 
+def _log(x: Array) -> Array:
+    """For 0, a number whose exponential is 0."""
+    return jnp.where(x > 0, log(_positive(x)), -1e4)
+
+
 @jax.custom_jvp
 def _with_derivatives(value: Array, expression: Array) -> Array:
     """`with_value`, except that `expression` is computed only for its derivatives."""
@@ -64,22 +72,31 @@ def _with_derivatives(value: Array, expression: Array) -> Array:
 _with_derivatives.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))
 
 
-def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None]:
-    """The cells on a common scale, as constants; and what rounding took off them, if it is known.
+def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None, Array]:
+    """The cells on a common scale; what rounding took off them, if it is known; and the rows' sums.
 
-    Counts and probabilities are scaled by a power of two, which is exact.
+    All are constants. Counts and probabilities are scaled by a power of two, which is exact.
     """
-    rows, top = lax.stop_gradient((joint.rows, joint.top))
-    if not isinstance(rows, WeightRows):
-        return _table(rows.weight(top, joint.axis), shape), None
-    values, error = rows.parts(joint.dtype)
-    shift = 2 * _HALF_SCALE - dw.split_exponent(top)[1]
-    mantissa, exponent = dw.split_exponent(values)
-    scaled = mantissa * dw.power_of_two(exponent + shift, joint.dtype)
-    weights = _table(jnp.where(joint.support, scaled, 0), shape)
-    if error is None:
-        return weights, None
-    return weights, _table(error * dw.power_of_two(shift, joint.dtype), shape)
+    if not isinstance(joint.rows, WeightRows):
+        supply(joint, "top", "log_sum", "weight")
+        weights = _table(lax.stop_gradient(joint.weight), shape)
+        return weights, None, _across(weights)
+    supply(joint, "top", "log_sum")
+    values, error = lax.stop_gradient(joint.rows).parts(joint.dtype)
+    top = lax.stop_gradient(joint.top)[..., None]
+
+    def scaled(values: Array, top: Array) -> list[Array]:
+        weights = jnp.where(dw.is_nonzero(values), dw.times_power_of_two(values, _shift(top)), 0)
+        return [weights, _across(weights)]
+
+    weights, rows = fused(scaled, _table(values, shape), top)
+    if error is not None:
+        error = _table(error, shape) * dw.power_of_two(_shift(top), joint.dtype)
+    return weights, error, rows
+
+
+def _shift(top: Array) -> Array:
+    return 2 * _HALF_SCALE - dw.split_exponent(top)[1]
 
 
 class _Cells(NamedTuple):
@@ -96,18 +113,17 @@ class _Cells(NamedTuple):
     log_ratio: Array
 
 
-def _cells_of_counts(weights: Array, error: Array | None, rows: Array, shares: Array) -> _Cells:
+def _cells_of_counts(weights: Array, rows: Array, shares: Array, *error: Array) -> _Cells:
     """With t = (w - q)/(w + q): log(w/q) = 2t (1 + t² s), where s = 1/3 + t²/5 + t⁴/7 + ..."""
     info = jnp.finfo(weights.dtype)
-    product = dw.two_product(rows, shares)
-    difference = (weights - product.hi) - (product.lo if error is None else product.lo - error)
-    t = difference / (weights + product.hi + info.tiny)
+    product, difference = rows * shares, sum(error, dw.residual(weights, rows, shares))
+    t = difference / (weights + product + info.tiny)
     length = math.ceil(math.log(info.eps) / math.log(_SERIES_RADIUS**2)) - 1
     series = t * dw.horner(t * t, [1 / (2 * n + 3) for n in range(length)])
     # Two quotients, since q underflows where a rare row meets a rare column.
     ratio = weights * (1 / _positive(rows)) * (1 / _positive(shares))
     far = log(jnp.clip(ratio, info.tiny, info.max))
-    near = (abs(t) < _SERIES_RADIUS) & (product.hi > 0)
+    near = (abs(t) < _SERIES_RADIUS) & (product > 0)
     return _Cells(
         jnp.where(near, difference * t * (1 + (1 + t) * series), weights * far - difference),
         difference,
@@ -115,15 +131,11 @@ def _cells_of_counts(weights: Array, error: Array | None, rows: Array, shares: A
     )
 
 
-def _cells_of_logits(weights: Array, logs: dw.DoubleWord, rows: Array, shares: Array) -> _Cells:
+def _cells_of_logits(weights: Array, a: Array, b: Array, log_hi: Array, log_lo: Array) -> _Cells:
     """Here q is exp(a + b), for the rounded logarithms a and b of the marginals."""
-    a, b = log(_positive(rows)), log(_positive(shares))
     log_product = dw.two_sum(a, b)
-    log_ratio = (logs.hi - log_product.hi) + (logs.lo - log_product.lo)
-    log_ratio = jnp.where(weights > 0, log_ratio, 0)
-    # XLA would cancel this exp against the log, and q would not be the one in `log_ratio`.
-    a, b = lax.optimization_barrier((a, b))
-    product = jnp.where(rows > 0, jnp.exp(a), 0) * jnp.where(shares > 0, jnp.exp(b), 0)
+    log_ratio = jnp.where(weights > 0, (log_hi - log_product.hi) + (log_lo - log_product.lo), 0)
+    product = jnp.exp(log_product.hi) * (1 + log_product.lo)
     return _Cells(*kl_terms(weights, product, log_ratio, weights > 0), log_ratio)
 
 
@@ -138,20 +150,30 @@ class _Dependence:
     and the last term is second order in the rounding.
     """
 
-    def __init__(self, shape: _Shape, joint: Side) -> None:
-        self.weights, error = _weights(shape, joint)
-        self.rows, self.columns = _across(self.weights), _down(self.weights)
-        self.total = _down(self.rows)
+    def __init__(self, shape: _Shape, joint: Side, for_gradient: bool) -> None:
+        self.weights, error, self.rows = _weights(shape, joint)
+        self.columns, self.total = self.weights.sum(-2, keepdims=True), _down(self.rows)
+        cells: Callable[..., _Cells]
         if joint.rows.linear:
-            scale = 2.0**_HALF_SCALE
+            cells, scale = _cells_of_counts, 2.0**_HALF_SCALE
             marginals = self.rows / scale, self.columns * (scale / self.total)
-            # Every reader must see the same rounding of the two factors.
-            self.cells = _cells_of_counts(self.weights, error, *lax.optimization_barrier(marginals))
+            extra = [] if error is None else [error]
         else:
-            held = Side(lax.stop_gradient(joint.rows), joint.axis, joint.dtype)
-            logs = dw.DoubleWord(*(_table(x, shape) for x in held.log_weight_words))
-            self.cells = _cells_of_logits(self.weights, logs, self.rows, self.columns / self.total)
-        self.by_row, self.by_column = _across(self.cells.difference), _down(self.cells.difference)
+            cells, marginals = _cells_of_logits, (self.rows, self.columns / self.total)
+            marginals = _log(marginals[0]), _log(marginals[1])
+            constant = Side(lax.stop_gradient(joint.rows), joint.axis, joint.dtype)
+            constant.top = lax.stop_gradient(joint.top)
+            extra = [_table(x, shape) for x in constant.log_weight_words]
+        # Every reader must see the same rounding of the two factors.
+        marginals = lax.optimization_barrier(marginals)
+
+        def of_rows(*arrays: Array) -> list[Array]:
+            terms, difference, log_ratio = cells(*arrays)
+            return [log_ratio if for_gradient else _across(terms), difference, _across(difference)]
+
+        # `result` is each cell's log(w/q) for a gradient, and else each row's sum of terms.
+        self.result, difference, self.by_row = fused(of_rows, self.weights, *marginals, *extra)
+        self.by_column = difference.sum(-2, keepdims=True)
 
     @property
     def has_constant(self) -> Array:
@@ -172,10 +194,10 @@ class _Dependence:
 
 
 def _mutual_information(shape: _Shape, joint: Side) -> Array:
-    table = _Dependence(shape, joint)
+    table = _Dependence(shape, joint, for_gradient=False)
     row, column, whole = table.drifts
     rounding = _down(table.by_row * (row - whole)) + _across(table.by_column * column)
-    divergence = _down(_across(table.cells.terms))
+    divergence = _down(table.result)
     information = divergence - rounding / 2
     # What is left of a product table is the rounding of this subtraction.
     vanishes = table.has_constant | (information <= 1e-4 * divergence)
@@ -183,10 +205,10 @@ def _mutual_information(shape: _Shape, joint: Side) -> Array:
 
 
 def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
-    table, p = _Dependence(shape, joint), _table(joint.prob, shape)
+    table, p = _Dependence(shape, joint, for_gradient=True), _table(joint.prob, shape)
     row, column, whole = table.drifts
-    log_ratio = jnp.where(table.has_constant, 0, table.cells.log_ratio - ((row - whole) + column))
-    log_marginals = log(_positive(_across(p))) + log(_positive(_down(p)))
+    log_ratio = jnp.where(table.has_constant, 0, table.result - ((row - whole) + column))
+    log_marginals = jnp.log(_positive(_across(p))) + jnp.log(_positive(_down(p)))
     pointwise = _with_derivatives(log_ratio, _table(joint.log_prob, shape) - log_marginals)
     return _gradient(shape, joint, table.weights / table.total, pointwise)
 
@@ -214,20 +236,23 @@ def _surprise(weights: Array) -> Array:
     tiny, scale = jnp.finfo(weights.dtype).tiny, 2.0**_HALF_SCALE
     small = weights * inverse < 2 * tiny
     ratio = jnp.maximum(jnp.where(small, weights * scale, weights) * inverse, tiny)
-    below = jnp.where(small, log(ratio) - math.log(scale), log(ratio))
+    below = log(ratio)
+    below = jnp.where(small, below - math.log(scale), below)
     return log_sum - jnp.where(is_top, 0, below)
 
 
 def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
-    weights, _ = _weights(shape, joint)
-    return _flat(_down(_across(weights * _surprise(weights))) / _down(_across(weights)))
+    weights, _, rows = _weights(shape, joint)
+    (by_row,) = fused(lambda weights: [_across(weights * _surprise(weights))], weights)
+    return _flat(_down(by_row) / _down(rows))
 
 
 def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
-    weights, _ = _weights(shape, joint)
-    log_rows = log(_positive(_across(_table(joint.prob, shape))))
-    pointwise = _with_derivatives(_surprise(weights), log_rows - _table(joint.log_prob, shape))
-    return _gradient(shape, joint, weights / _down(_across(weights)), pointwise)
+    weights, _, rows = _weights(shape, joint)
+    (surprise,) = fused(lambda weights: [_surprise(weights)], weights)
+    log_rows = jnp.log(_positive(_across(_table(joint.prob, shape))))
+    pointwise = _with_derivatives(surprise, log_rows - _table(joint.log_prob, shape))
+    return _gradient(shape, joint, weights / _down(rows), pointwise)
 
 
 _GRADIENTS: dict[_Formula, _Formula] = {
@@ -259,9 +284,10 @@ def _of_table(
     shape = form.shape[-2], form.shape[-1]
 
     def flat(x: Array) -> Array:
-        batch = with_rank(x, max(x.ndim, 2)).shape[:-2]
-        whole = x.__array_namespace__().broadcast_to(x, batch + shape)  # NumPy stays float64.
-        return whole.reshape(*batch, shape[0] * shape[1])
+        batch = x.shape[:-2]
+        # NumPy's own, for an array on the host: JAX's would round float64.
+        spread = (np if is_host(x) else jnp).broadcast_to(x, batch + shape)
+        return spread.reshape(*batch, shape[0] * shape[1])
 
     tables = {name: x for name in ("x", "where") if (x := getattr(form, name, None)) is not None}
     forms = {"joint": form.with_fields({name: flat(x) for name, x in tables.items()})}
