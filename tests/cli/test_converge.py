@@ -30,7 +30,10 @@ def test_too_few_steps_fail(divax):
 @pytest.mark.parametrize("optimizer", ["sgd", "lbfgs"])
 @pytest.mark.slow
 def test_the_other_optimizers(divax, optimizer):
-    assert divax("converge", "--optimizer", optimizer)[0] == 0
+    status, out, _ = divax("converge", "--optimizer", optimizer, "--json")
+    narrow, grid = json.loads(out)["narrow_family"], np.linspace(-4, 4, 49)
+    assert status == 0
+    assert narrow["fits"]["kl_divergence"]["q"] @ grid == pytest.approx(narrow["p"] @ grid, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,9 @@ def run(options: argparse.Namespace) -> int:
 
     from divax import experiments
 
-    optimizers = {"adam": None, "sgd": optax.sgd(0.05, momentum=0.9), "lbfgs": optax.lbfgs()}
+    # Unclipped, momentum carries the narrow family's width off to a plateau where Q is uniform.
+    sgd = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.2, momentum=0.9))
+    optimizers = {"adam": None, "sgd": sgd, "lbfgs": optax.lbfgs()}
     settings = {"optimizer": optimizers[options.optimizer], "steps": options.steps}
     free = experiments.compare_objectives(options.p, init=options.q, **settings)
     narrow = experiments.compare_on_narrow_family(**settings)
