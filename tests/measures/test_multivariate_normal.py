@@ -89,7 +89,7 @@ def test_the_advice_for_a_singular_covariance():
         assert actual == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("size", [3, 12])
+@pytest.mark.parametrize("size", [3, 21, pytest.param(70, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("field", FIELDS)
 def test_batches_and_their_gradients(field, size):
     rng = np.random.default_rng(0)
@@ -124,7 +124,7 @@ def test_no_batched_lapack_call(field):
 
     for function, batch in (second_order, (2, 5)), (jax.vmap(second_order), (5, 2)):
         text = (
-            jax.jit(function).lower(jax.ShapeDtypeStruct((*batch, 16, 16), jnp.float32)).as_text()
+            jax.jit(function).lower(jax.ShapeDtypeStruct((*batch, 80, 80), jnp.float32)).as_text()
         )
         results = re.findall(r"custom_call @lapack.*-> \(?tensor<([\dx]*)xf32>", text)
         assert results

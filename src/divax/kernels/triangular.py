@@ -20,7 +20,10 @@ from divax.kernels import primitive
 from divax.kernels.primitive import Target
 
 # Up to this size, a LAPACK call for each matrix costs more than the arithmetic does.
-_LARGEST_BY_COLUMNS = 8
+_SMALL = 8
+# OpenBLAS wakes its own threads for a solve from about 32 × 32 on. Up to this size that costs
+# more than it gains, and on a busy machine far more.
+_LARGEST_XLA_SOLVE = 64
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -51,14 +54,18 @@ def _for_each_column(step: Callable[[Any, Array], Array], x: Array, size: int) -
 
 
 def _route(
-    target: Target, whole: Callable[..., Array], by_columns: Callable[..., Array], *arrays: Array
+    target: Target,
+    whole: Callable[..., Array],
+    in_xla: Callable[..., Array],
+    largest_in_xla: int,
+    *arrays: Array,
 ) -> Array:
     """Runs `whole`, a LAPACK or cuSOLVER routine, or its equivalent, in a way that cannot hang."""
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays))
     if target.platform == "cpu" and math.prod(batch) != 1:
         # A loop over a sharded batch would gather it onto every device.
-        if target.partitioned or arrays[0].shape[-1] <= _LARGEST_BY_COLUMNS:
-            return by_columns(*arrays)
+        if target.partitioned or arrays[0].shape[-1] <= largest_in_xla:
+            return in_xla(*arrays)
         flat = [
             jnp.broadcast_to(x, batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
             for x in arrays
@@ -92,6 +99,20 @@ class _Solve:
 
         return _for_each_column(substitute, x, size)
 
+    def _by_halves(self, factor: Array, x: Array, depth: int = 3) -> Array:
+        """Solves for half of the unknowns, and takes them out of the rest by a matrix product."""
+        size = factor.shape[-1]
+        if depth == 0 or min(size, x.shape[-1]) <= _SMALL:
+            return self._by_columns(factor, x)
+        first, second = slice(size // 2), slice(size // 2, size)
+        coupling = factor[..., second, first]
+        if self.transposed:
+            first, second, coupling = second, first, coupling.mT
+        known = self._by_halves(factor[..., first, first], x[..., first, :], depth - 1)
+        left = x[..., second, :] - matmul(coupling, known)
+        rest = self._by_halves(factor[..., second, second], left, depth - 1)
+        return jnp.concatenate([rest, known] if self.transposed else [known, rest], axis=-2)
+
     def sketch(self, operands: Any) -> list[Array]:
         factor, (x,) = operands
         return [factor[..., :1] * x]
@@ -104,7 +125,7 @@ class _Solve:
             flat = columns.reshape(len(columns), math.prod(columns.shape[1:]))
             solved = self._whole(factor.reshape(factor.shape[-2:]), flat)
             return [jnp.moveaxis(solved.reshape(columns.shape), 0, -2)]
-        return [_route(target, self._whole, self._by_columns, factor, x)]
+        return [_route(target, self._whole, self._by_halves, _LARGEST_XLA_SOLVE, factor, x)]
 
     def differentiate(self, operands: Any, tangents: Any) -> tuple[list[Array], Sequence[Array]]:
         # L y = x gives dy = L⁻¹ (dx - dL y).
@@ -140,7 +161,7 @@ class _Cholesky:
         return [matrix]
 
     def evaluate(self, matrix: Array, target: Target) -> list[Array]:
-        return [_route(target, self._whole, self._by_columns, matrix)]
+        return [_route(target, self._whole, self._by_columns, _SMALL, matrix)]
 
     def differentiate(self, matrix: Array, change: Array) -> tuple[list[Array], Sequence[Array]]:
         # L Lᵀ = A gives L⁻¹ dA L⁻ᵀ = X + Xᵀ, where X = L⁻¹ dL is lower-triangular.
