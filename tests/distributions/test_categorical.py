@@ -66,7 +66,7 @@ MISUSE = {
     "batchmean": lambda: dx.entropy(HALF, reduction="batchmean"),
     "base must be above 1": lambda: dx.entropy(HALF, base=1),
     "implementation='fast' is unknown": lambda: dx.entropy(HALF, implementation="fast"),
-    "cannot serve": lambda: dx.entropy(dx.Counts([1, 2]), implementation="cpu"),
+    "cannot serve": lambda: dx.entropy(dx.Counts([1, 2]), implementation="gpu"),
     "static_argnames": lambda: jax.jit(dx.entropy)(jnp.array(HALF), axis=0),
     "p is complex": lambda: dx.entropy([0.5j, 0.5]),
     "q must be an array of numbers": lambda: dx.kl_divergence(HALF, None),

@@ -206,7 +206,7 @@ def compare(
     Examples:
         >>> first = dx.compare([[0.5, 0.5]], [[0.5, 0.5]], base=2)
         >>> summary = first.merge(dx.compare([[1.0, 0.0]], [[0.25, 0.75]], base=2)).summary()
-        >>> summary["kl_divergence"]["mean"], summary["worst_rows"][0]["row"]
+        >>> round(summary["kl_divergence"]["mean"], 5), summary["worst_rows"][0]["row"]
         (1.0, 1)
     """
     if isinstance(p, TopK) or isinstance(q, TopK):

@@ -141,41 +141,44 @@ class RowOperation(ABC):
         return tuple(wrt), changes
 
     def _as_function_of(
-        self, operands: Any, view: Any, wrt: Sequence[Input]
+        self, operands: Any, view: Any, wrt: Sequence[Input], linear: list[Array]
     ) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:
-        """The results as a function of some operands; and those, with a copy for every row."""
+        """The results as a function of some operands; and those, with a copy for every row.
+
+        The rows include those of the tangents or cotangents, `linear`.
+        """
         dtype, tree = self.setting.dtype, jax.tree.structure(operands)
         leaves = dict(jax.tree.leaves_with_path(operands))
-        kinds = [Kind(kind.per_class, dtype) for kind in (*(x.kind for x in wrt), *self.kinds())]
-        zeros = self.typed_zeros(operands, kinds)
+        by_row, by_class = self.typed_zeros(
+            (operands, linear), [Kind(False, dtype), Kind(True, dtype)]
+        )
         if view is not None:
             fixed_quantities(view)  # Now, so that the view does not keep values of an inner trace.
+
+        def whole(x: Array, kind: Kind) -> Array:
+            return spread(x.astype(dtype), by_class if kind.per_class else by_row)
 
         def function(moved: list[Array]) -> list[Array]:
             changed = leaves | {x.path: value for x, value in zip(wrt, moved, strict=True)}
             results = self.results(jax.tree.unflatten(tree, changed.values()), view, True)
-            return [x + like for x, like in zip(results, zeros[len(wrt) :], strict=True)]
+            return list(map(whole, results, self.kinds()))
 
-        return function, [
-            spread(leaves[x.path].astype(dtype), z) for x, z in zip(wrt, zeros, strict=False)
-        ]
+        return function, [whole(leaves[x.path], x.kind) for x in wrt]
 
     def push(
         self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], tangents: list[Array]
     ) -> list[Array]:
         """The results' tangents."""
-        function, primals = self._as_function_of(operands, view, wrt)
-        primals = [spread(x, like) for x, like in zip(primals, tangents, strict=True)]
-        return list(jax.jvp(function, (primals,), (tangents,))[1])
+        function, primals = self._as_function_of(operands, view, wrt, tangents)
+        return list(jax.jvp(function, (primals,), (list(map(spread, tangents, primals)),))[1])
 
     def pull(
         self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], cotangents: list[Array]
     ) -> list[Array]:
         """The cotangents of the operands `wrt`, for every row."""
-        function, primals = self._as_function_of(operands, view, wrt)
+        function, primals = self._as_function_of(operands, view, wrt, cotangents)
         results, transposed = jax.vjp(function, primals)
-        whole = [spread(x, like) for x, like in zip(cotangents, results, strict=True)]
-        return list(transposed(whole)[0])
+        return list(transposed(list(map(spread, cotangents, results)))[0])
 
     def pull_by_kernel(
         self, operands: Any, wrt: Sequence[Input], cotangents: list[Array], target: Target

@@ -5,6 +5,7 @@ Both come from JS / (w (1 - w)), which is KL(P‖Q) at w = 0 and KL(Q‖P) at w 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from divax.distributions.problems import Problem
 from divax.distributions.tempering import tempered
 from divax.distributions.top_k import TopK
 from divax.kernels.class_axis import AxisName
+from divax.kernels.double_word import horner
 from divax.kernels.gradients import renormalised
 from divax.kernels.logarithms import log, log1p
 from divax.kernels.ratio import log1p_excess_near_zero
@@ -73,17 +75,21 @@ def _parts(pair: Pair, weight: Array) -> _Parts:
     )
 
 
-def _scaled_js(pair: Pair, weight: Array) -> Array:
-    order, own, other, _ = _parts(pair, weight)
+def _sum(pair: Pair, order: Ordered, terms: Array) -> Array:
+    """`Σ larger * terms`. As in KL, the normalisers' error enters only at second order."""
     difference = order.larger * order.shortfall
     total, drift = pair.axis.sum_both(
-        difference * (own - other), jnp.where(order.p_larger, difference, -difference)
+        order.larger * terms, jnp.where(order.p_larger, difference, -difference)
     )
-    # As in KL, the normalisers' error enters only at second order.
-    total -= lax.stop_gradient(drift * drift / 2)
+    return at_least_zero(total - lax.stop_gradient(drift * drift / 2))
+
+
+def _scaled_js(pair: Pair, weight: Array) -> Array:
+    order, own, other, _ = _parts(pair, weight)
+    total = _sum(pair, order, order.shortfall * (own - other))
     infinite = (weight == 0) & pair.unsupported
     infinite |= (weight == 1) & pair.axis.any(pair.q.support & ~pair.p.support)
-    return at_least_zero(total) + jnp.where(infinite, jnp.inf, 0)
+    return total + jnp.where(infinite, jnp.inf, 0)
 
 
 def _gradient(index: int) -> Gradient:
@@ -99,7 +105,38 @@ def _gradient(index: int) -> Gradient:
     return Gradient(formula, ("identical",))
 
 
-_SCALED_JS = RowMeasure(_scaled_js, "scaled_js", (_gradient(0), _gradient(1)))
+def _log_over_mean(order: Ordered) -> Array:
+    """log(larger / m) for the even mixture m = larger (1 - shortfall / 2)."""
+    half = order.shortfall / 2
+    return half * (1 + log1p_excess_near_zero(-half))
+
+
+def _scaled_even_js(pair: Pair, weight: Array) -> Array:
+    """The same at w = ½, which takes one logarithm and half the work."""
+    order = ordered(pair)
+    rise, near = _log_over_mean(order), pair.common & (order.gap < 0.5)
+    # With t = |p - q| / (p + q), a term is (p + q) (t² + t⁴/6 + t⁶/15 + ...).
+    t = order.shortfall / (2 - order.shortfall)
+    powers = range(1, 6 if pair.dtype == jnp.float32 else 13)
+    series = order.shortfall * t * horner(t * t, [1 / (n * (2 * n - 1)) for n in powers])
+    return _sum(pair, order, jnp.where(near, series, 2 * (rise - order.ratio * (order.gap - rise))))
+
+
+def _even_gradient(index: int) -> Gradient:
+    def formula(pair: Pair, weight: Array) -> Array:
+        side, order = (pair.p, pair.q)[index], ordered(pair)
+        slope = 2 * (_log_over_mean(order) - jnp.where(order.p_larger == bool(index), order.gap, 0))
+        return jnp.where(side.support, renormalised(side, side.prob * slope, slope), 0)
+
+    return Gradient(formula, ("identical",))
+
+
+_SCALED_JS = RowMeasure(_scaled_js, gradients=(_gradient(0), _gradient(1)))
+_SCALED_EVEN_JS = RowMeasure(_scaled_even_js, gradients=(_even_gradient(0), _even_gradient(1)))
+
+
+def _is_half(weight: Numbers) -> bool:
+    return isinstance(weight, float) and weight == 0.5
 
 
 def _js(scaled: Array, weight: Array) -> Array:
@@ -135,10 +172,15 @@ _JS = Measure(
     problems=lambda weight: [_weight_problem(weight, "weight")],
     finish=_js,
 )
+_EVEN_JS = replace(_JS, rows=(_SCALED_EVEN_JS,))
 _JS_DISTANCE = Measure(
-    "js_distance", (_SCALED_JS,), finish=lambda x, weight: safe_sqrt(_js(x, weight)), log_power=0.5
+    "js_distance",
+    (_SCALED_EVEN_JS,),
+    finish=lambda x, weight: safe_sqrt(_js(x, weight)),
+    log_power=0.5,
 )
 _DISTILL_BY_KL, _DISTILL_BY_JS = _distillation(KL), _distillation(_SCALED_JS)
+_DISTILL_BY_EVEN_JS = _distillation(_SCALED_EVEN_JS)
 
 
 def js_divergence(
@@ -167,7 +209,8 @@ def js_divergence(
         1.0
     """
     options = Options(axis, reduction, implementation, axis_name, batch_axis_name)
-    return evaluate(_JS, {"p": p, "q": q}, options, mask=mask, base=base, weight=weight)[0]
+    measure = _EVEN_JS if _is_half(weight) else _JS
+    return evaluate(measure, {"p": p, "q": q}, options, mask=mask, base=base, weight=weight)[0]
 
 
 def js_distance(
@@ -237,7 +280,8 @@ def distillation_loss(
     if isinstance(reverse, int | float) and reverse in (0, 1):
         forms = dict(reversed(forms.items())) if reverse else forms
         return evaluate(_DISTILL_BY_KL, forms, options, **settings)[0]
+    measure = _DISTILL_BY_EVEN_JS if _is_half(reverse) else _DISTILL_BY_JS
     if isinstance(teacher, TopK):
         # The same loss, with the teacher as Q: only there is a tail that rounding hid restored.
         forms, reverse = dict(reversed(forms.items())), 1 - real_array(reverse, "reverse")
-    return evaluate(_DISTILL_BY_JS, forms, options, reverse=reverse, **settings)[0]
+    return evaluate(measure, forms, options, reverse=reverse, **settings)[0]
