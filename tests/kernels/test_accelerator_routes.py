@@ -26,7 +26,7 @@ CASES = [
 def _route(request):
     """Lowers for the CPU what that platform would get. "other" is what a TPU gets."""
     target = primitive.Target(request.param)
-    with mock.patch.object(primitive, "Target", lambda *_: target):
+    with mock.patch.object(primitive, "Target", return_value=target):
         yield
 
 

@@ -25,7 +25,7 @@ PROCESSORS = [cpu.Processor(16, False), cpu.Processor(32, True), cpu.Processor(6
 @pytest.fixture(params=PROCESSORS, ids=lambda x: f"{x.vector_bytes // 4} lanes")
 def processor(request):
     """LLVM builds wider vectors from narrower ones, so any host runs these."""
-    with mock.patch.object(cpu, "processor", lambda: request.param):
+    with mock.patch.object(cpu, "processor", return_value=request.param):
         yield
 
 

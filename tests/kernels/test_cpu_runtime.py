@@ -65,7 +65,7 @@ def test_an_unknown_version_of_the_header_leaves_xla(tmp_path):
     uncached = cpu.unavailable_reason.__wrapped__
     p = np.float32([0.5, 0.25, 0.25])
     with (
-        mock.patch.object(jax.ffi, "include_dir", lambda: str(tmp_path)),
+        mock.patch.object(jax.ffi, "include_dir", return_value=str(tmp_path)),
         mock.patch.object(cpu, "unavailable_reason", uncached),
     ):
         assert jax.jit(lambda p: dx.entropy(p, base=2))(p) == pytest.approx(1.5)
@@ -111,7 +111,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
 value = dx.entropy(np.float32([0.5, 0.25, 0.25]), base=2, implementation="cpu")
-print(f"{value:.5f}", any("cache_hits" in x for x in events), any("cache_miss" in x for x in events))
+print(f"{value:.5f}", *(kind in " ".join(events) for kind in ("cache_hits", "cache_misses")))
 """
 
 

@@ -5,6 +5,7 @@ When Q is near P, one rounding of the bucket's mass would outweigh their differe
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,8 @@ def _split(rows: Rows, indices: Array, axis: ClassAxis) -> tuple[Rows, Array]:
         return x if axis.name is None else lax.psum(x, axis.name).astype(x.dtype)
 
     fields = [name for name in ("values", "where", "low") if hasattr(rows, name)]
-    return replace(rows, **{name: listed(getattr(rows, name)) for name in fields}), unlisted
+    picked: dict[str, Any] = {name: listed(getattr(rows, name)) for name in fields}
+    return replace(rows, **picked), unlisted
 
 
 def _scaled(rows: Rows, top: Array) -> Array:

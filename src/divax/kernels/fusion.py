@@ -1,4 +1,4 @@
-"""Runs any function of rows as one CPU kernel, and its derivatives too. Elsewhere it is plain JAX."""
+"""Runs any function of rows, and its derivatives, as one CPU kernel. Elsewhere it is plain JAX."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -113,7 +113,7 @@ class _ValueAndGradient(RowOperation):
 
 @dataclass(frozen=True)
 class _Inner:
-    """`Σ a b` for operands `(a, [b])`, where 0 times NaN is 0: a masked row's tangent may be NaN."""
+    """`Σ a b` for operands `(a, [b])`. 0 times NaN is 0, as a masked row's tangent may be NaN."""
 
     rank: int
     dtype: np.dtype

@@ -147,7 +147,7 @@ class _Call:
         # The engine and the closed forms check values as they read them; keywords are checked here.
         invalid = [self._in_kept_rows(rows) for rows, _ in self._keyword_problems()]
         valid = ~functools.reduce(jnp.logical_or, invalid) if invalid else None
-        settings = RowSettings(self.keep, valid, self.parameters, self.base, self._count())
+        settings = RowSettings(self.keep, valid, self.parameters, self.base, self._divisor())
         # Bernoulli has both. Its closed forms serve unless a kernel or a class axis is asked for.
         closed = type(next(iter(self.forms.values()))) in self.measure.closed_forms
         closed &= self.options.implementation in (None, "xla") and self.options.axis_name is None
@@ -157,7 +157,7 @@ class _Call:
         )
         return [self._reduce(value[..., 0]) for value in values]
 
-    def _count(self) -> Array | None:
+    def _divisor(self) -> Array | None:
         """What the sum of the rows is divided by, or `None` if they are not summed."""
         if self.options.reduction == "none":
             return None

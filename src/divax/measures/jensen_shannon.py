@@ -37,7 +37,7 @@ class _Parts(NamedTuple):
     """A class's term is `larger * shortfall * (own - other)`, where `own >= 0 >= other`.
 
     With m the mixture, `own` and `other` are log(1 + x)/x - 1 at x = m/larger - 1 and at
-    x = m/smaller - 1. `pull` is `(1 + other) / ratio`, in a form that neither cancels nor overflows.
+    x = m/smaller - 1. `pull` is `(1 + other) / ratio`, found without cancellation or overflow.
     """
 
     order: Ordered

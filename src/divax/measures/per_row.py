@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,14 +28,14 @@ from divax.measures.definition import Measure, Options
 class RowSettings(NamedTuple):
     """A call's per-row arrays, each with a last axis of length 1, or `None` if unset.
 
-    `count` is what every value is divided by, if they are to be summed.
+    If the rows are to be summed, `divisor` is 1, or for a mean the number of kept rows.
     """
 
     keep: Array | None
     valid: Array | None
     parameters: dict[str, Array]
     base: Array | None
-    count: Array | None = None
+    divisor: Array | None = None
 
     def in_kept_rows(self, keep: Array | None = None) -> "RowSettings":
         """With `keep` as a further mask, and harmless parameters in every masked row."""
@@ -59,7 +60,8 @@ class RowSettings(NamedTuple):
         return value if self.keep is None else jnp.where(self.keep, value, 0)
 
 
-class _Finish(NamedTuple):
+@dataclass(frozen=True)
+class _Finish:
     """`RowSettings.finish` for one measure, in a form that can be hashed."""
 
     measure: Measure
@@ -78,17 +80,17 @@ def categorical_values(
     options: Options,
     settings: RowSettings,
 ) -> list[Array]:
-    """One value a row. If the call reduces, they come summed in groups, and divided by the count."""
+    """One value a row. If the call reduces, they come as parts of the sum or the mean."""
 
     def on_block(inputs: _Inputs, real: Array | None, axis: ClassAxis) -> list[Array]:
         sides, settings = inputs[0], inputs[1].in_kept_rows(real)
         rows, axis = resolve(sides, settings.keep, axis, layout.dtype)
         evaluation = Evaluation(Setting(axis, layout.dtype, options.implementation), measure.rows)
         operands = Operands(rows, settings.keep, settings.for_formula(measure))
-        if settings.count is None:
+        if settings.divisor is None:
             return [settings.finish(measure, value) for value in evaluation(operands)]
-        total = Total(evaluation, _Finish(measure), rank=settings.count.ndim)
-        return total((operands, settings._replace(count=None), settings.count))
+        total = Total(evaluation, _Finish(measure), rank=settings.divisor.ndim)
+        return total((operands, settings._replace(divisor=None), settings.divisor))
 
     def on_shard(inputs: _Inputs, axis: ClassAxis) -> list[Array]:
         sizes = [side.block_rows for side in inputs[0] if isinstance(side, ProjectedRows)]
@@ -115,6 +117,6 @@ def parametric_values(
     parameters = [x[..., 0] for x in settings.for_formula(measure)]
     values = measure.closed_forms[type(forms[0])](*arranged, *parameters)
     rows = [settings.finish(measure, jnp.broadcast_to(x, layout.batch)[..., None]) for x in values]
-    if settings.count is None:
+    if settings.divisor is None:
         return rows
-    return [long_sum(x, keepdims=True) / settings.count for x in rows]
+    return [long_sum(x, keepdims=True) / settings.divisor for x in rows]

@@ -69,7 +69,7 @@ def _of_program(
     pair: Pair,
     *numbers: Array,
 ) -> Array:
-    """`numbers` are the `limits`, and then what stands for `None` among the closure's `constants`."""
+    """`numbers` are the `limits`, and then one for each `None` among the closure's `constants`."""
     given = dict(zip(limits, numbers, strict=False))
 
     def of_one(ratio: Array, *scalars: Array) -> Array:
@@ -177,7 +177,7 @@ def f_divergence(
     (result,) = evaluate(measure, forms, options, mask=mask, **given, **closure)
     unexplained = jnp.isnan(result)
     if is_concrete(unexplained) and unexplained.any():
-        unexplained &= ~jnp.isnan(total_variation(**forms, mask=mask, **vars(options)))
+        unexplained &= ~jnp.isnan(total_variation(*forms.values(), mask=mask, **vars(options)))
         if unexplained.any():
             raise ValueError(
                 "f has no value at some p/q. Where p or q is 0, pass f's limits as at_zero= and "

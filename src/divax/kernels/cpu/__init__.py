@@ -15,9 +15,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -82,7 +83,7 @@ def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> l
     nodes, types, classes = trace(function, one_row, machine.fma)
     results = [jax.ShapeDtypeStruct((*batch, x.shape[-1]), x.dtype) for x in types]
     if rows == 0:
-        return [jax.numpy.zeros(x.shape, x.dtype) for x in results]
+        return [jnp.zeros(x.shape, x.dtype) for x in results]
 
     threads = os.cpu_count() or 1
     split = classes > _LONGEST_WHOLE_ROW or rows < 2 * threads
@@ -104,7 +105,7 @@ def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> l
     return list(jax.ffi.ffi_call(target, results)(*arrays, plan=np.array(plan, np.int64)))
 
 
-def _buffer(x: Array | jax.ShapeDtypeStruct, batch: tuple[int, ...]) -> Buffer:
+def _buffer(x: Any, batch: tuple[int, ...]) -> Buffer:
     own = x.shape[:-1]
     axes = tuple((math.prod(batch[i + 1 :]), size) for i, size in enumerate(own) if size > 1)
     return Buffer(np.dtype(x.dtype), x.shape[-1], None if own == batch else axes)

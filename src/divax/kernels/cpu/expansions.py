@@ -18,7 +18,7 @@ def _growth_coefficients(degree: int) -> list[float]:
     """`(exp(r) - 1) / r` for `|r| <= log(2) / 2`: its Taylor series, economised to `degree`."""
     taylor = np.polynomial.Polynomial([1 / math.factorial(n + 1) for n in range(20)])
     chebyshev = taylor.convert([-0.35, 0.35], np.polynomial.Chebyshev).truncate(degree + 1)
-    return list(chebyshev.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    return np.real(chebyshev.convert(kind=np.polynomial.Polynomial).coef).tolist()
 
 
 def _reduced(x: Array, degree: int) -> tuple[Array, Array]:

@@ -37,7 +37,7 @@ def trace(
     inputs: Sequence[jax.ShapeDtypeStruct],
     fma: bool,
 ) -> tuple[list[Node], list[Any], int]:
-    """The results' nodes and types, and the number of classes. Inputs are (1, classes) or (1, 1)."""
+    """The results' nodes and types, and the class count. Inputs are (1, classes) or (1, 1)."""
     graph = Graph(fma)
     jaxpr = jax.make_jaxpr(function)(*inputs)
     nodes = [graph.input(i, x.dtype, x.shape[-1] > 1) for i, x in enumerate(inputs)]

@@ -57,8 +57,8 @@ class Vectors:
 
         def text(x: np.generic) -> str:
             if _is_float(dtype):
-                return "0x" + struct.pack(">d", float(x)).hex()  # type: ignore[arg-type]
-            return str(-int(x) if dtype == BOOL else int(x.view(f"i{dtype.itemsize}")))  # type: ignore[call-overload]
+                return "0x" + struct.pack(">d", float(x)).hex()
+            return str(-int(x) if dtype == BOOL else int(x.view(f"i{dtype.itemsize}")))
 
         values = np.broadcast_to(np.asarray(value, dtype), self.lanes)
         return f"<{', '.join(f'{self._element(dtype)} {text(x)}' for x in values)}>"
@@ -140,10 +140,10 @@ class Vectors:
             return self._mask(self(f"{test} {kind} {args[0]}, {args[1]}"))
         if op == "not":
             return self.apply("xor", dtype, args[0], self.constant(~dtype.type(0), dtype))
+        if op == "neg" and floating:
+            return self(f"fneg {kind} {args[0]}")
         if op == "neg":
-            return self(
-                f"{'fneg' if floating else 'sub'} {kind} {'' if floating else 'zeroinitializer, '}{args[0]}"
-            )
+            return self.apply("sub", dtype, "zeroinitializer", *args)
         if op == "abs" and not floating:
             negative = self.apply("lt", dtype, args[0], "zeroinitializer")
             return self.apply("select", dtype, negative, self.apply("neg", dtype, *args), *args)
