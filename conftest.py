@@ -1,5 +1,6 @@
 """Settings for the tests, the doctests and the examples in the docs."""
 
+import os
 from collections.abc import Iterator
 
 import hypothesis
@@ -9,6 +10,8 @@ import pytest
 
 import divax as dx
 
+# The test processes share one GPU, so none may take most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

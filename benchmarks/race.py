@@ -1,5 +1,6 @@
 """Times rivals in turn, so that a noisy machine slows all of them alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,15 +14,29 @@ import numpy as np
 Function = Callable[..., Any]
 Row = dict[str, Any]
 FLOOR = "floor"
+TURN_SECONDS = 0.02
 
 
 @dataclass
 class Entrant:
-    """A compiled call on fixed inputs. `run` waits for its result, and returns the values."""
+    """A compiled call on fixed inputs. `start` launches it, and `wait` returns its values."""
 
-    run: Callable[[], Any]
+    start: Callable[[], Any]
     temporary_bytes: int | None = None
     compile_seconds: float | None = None
+    wait: Callable[[Any], Any] = lambda values: values
+
+    def run(self, calls: int = 1) -> Any:
+        """The values, after this many calls in a row."""
+        for _ in range(calls - 1):
+            self.start()
+        return self.wait(self.start())
+
+    def time(self, calls: int = 1) -> float:
+        """The seconds that a call takes."""
+        start = time.perf_counter()
+        self.run(calls)
+        return (time.perf_counter() - start) / calls
 
 
 def installed(package: str) -> bool:
@@ -39,9 +54,10 @@ def jax_entrant(function: Callable[..., Any], *inputs: Any) -> Entrant:
     compiled = jax.jit(function).lower(*inputs).compile()
     seconds = time.perf_counter() - start
     return Entrant(
-        lambda: jax.tree.leaves(jax.block_until_ready(compiled(*inputs)))[0],
+        lambda: compiled(*inputs),
         compiled.memory_analysis().temp_size_in_bytes,
         seconds,
+        lambda results: jax.tree.leaves(jax.block_until_ready(results))[0],
     )
 
 
@@ -77,17 +93,21 @@ def torch_entrant(
         torch.compiler.reset()  # Past a few shapes, it would silently stop compiling.
     call = torch.compile(with_mean, dynamic=False) if compiled else with_mean
 
-    def run() -> Any:
+    def start() -> Any:
         values, loss = call(*tensors)
         if gradient:
             torch.autograd.grad(loss, tensors[-1])
+        return values
+
+    def wait(values: Any) -> Any:
         if values.is_cuda:
             torch.cuda.synchronize()
         return values
 
-    start = time.perf_counter()
-    run()
-    return Entrant(run, compile_seconds=time.perf_counter() - start if compiled else None)
+    entrant = Entrant(start, wait=wait)
+    first_call = entrant.time()
+    entrant.compile_seconds = first_call if compiled else None
+    return entrant
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -103,12 +123,15 @@ def race(
 ) -> list[Row]:
     """One row of results for each entrant. `ratio` is its median time over the first's.
 
-    Rounds go on for about `seconds`, but there are at least 3 and at most 50.
+    Rounds go on for about `seconds`, but there are at least 3 and at most 50. On an
+    accelerator, a turn is a queue of calls, so that the device never waits for the host.
     """
-    errors = {}
+    on_cpu = jax.default_backend() == "cpu"
+    errors, calls = {}, {}
     for name, entrant in entrants.items():
         values = entrant.run()
         errors[name] = error(to_numpy(values)) if error and name != FLOOR else None
+        calls[name] = 1 if on_cpu else math.ceil(TURN_SECONDS / entrant.time())
     times: dict[str, list[float]] = {name: [] for name in entrants}
     order = np.random.default_rng(0)
     deadline = time.perf_counter() + seconds
@@ -116,10 +139,9 @@ def race(
         if rounds >= 3 and time.perf_counter() > deadline:
             break
         for name in order.permutation(list(entrants)):
-            time.sleep(0.02)  # Lets the last entrant's threads stop spinning.
-            start = time.perf_counter()
-            entrants[name].run()
-            times[name].append(time.perf_counter() - start)
+            if on_cpu:
+                time.sleep(0.02)  # Lets the last entrant's threads stop spinning.
+            times[name].append(entrants[name].time(calls[name]))
     medians = {name: statistics.median(taken) for name, taken in times.items()}
     return [
         {
