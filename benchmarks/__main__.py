@@ -40,9 +40,23 @@ def _kl(seconds: float) -> Iterator[Row]:
         for shape in CPU_SHAPES:
             yield from race_task("KL", shape, seconds, forced=("xla",))
         return
-    kernels = tuple(implementations()[1:])
-    for shape, dtype in itertools.product(ACCELERATOR_SHAPES, ("float32", "bfloat16")):
-        yield from race_task("KL", shape, seconds, dtype=dtype, peers=FAST_PEERS, forced=kernels)
+    yield from _on_vocabularies(("KL",), seconds)
+
+
+def _shannon(seconds: float) -> Iterator[Row]:
+    return (_values if _on_cpu() else _on_vocabularies)(("label CE", "entropy"), seconds)
+
+
+def _on_vocabularies(names: tuple[str, ...], seconds: float) -> Iterator[Row]:
+    for name, shape, dtype in itertools.product(names, ACCELERATOR_SHAPES, ("float32", "bfloat16")):
+        yield from _each_implementation(name, shape, seconds, dtype)
+
+
+def _each_implementation(
+    name: str, shape: tuple[int, int], seconds: float, dtype: str = "float32"
+) -> Iterator[Row]:
+    forced = tuple(implementations())
+    return race_task(name, shape, seconds, dtype=dtype, peers=FAST_PEERS, forced=forced)
 
 
 def _values(names: tuple[str, ...], seconds: float) -> Iterator[Row]:
@@ -53,6 +67,10 @@ def _values(names: tuple[str, ...], seconds: float) -> Iterator[Row]:
 
 
 def _other_shapes(seconds: float) -> Iterator[Row]:
+    if not _on_cpu():
+        for shape in (*CPU_SHAPES[1:], (256, 10), (4, 262_144)):
+            yield from _each_implementation("KL", shape, seconds)
+        return
     yield from race_task("KL", (4, 262_144), seconds, peers=FAST_PEERS)
     yield from race_task("KL", CPU_SHAPES[0], seconds, peers=FAST_PEERS, dtype="bfloat16")
     yield from race_task("KL", (10_240, 50_257), seconds, peers=FAST_PEERS)
@@ -62,7 +80,7 @@ _FROM_PROBABILITIES = ("soft CE", *(name for name in TASKS if "probabilities" in
 SUITES: dict[str, Callable[[float], Iterable[Row]]] = {
     "accuracy": lambda _: check_accuracy(),
     "kl": _kl,
-    "shannon": functools.partial(_values, ("label CE", "entropy")),
+    "shannon": _shannon,
     "probabilities": functools.partial(_values, _FROM_PROBABILITIES),
     "js": lambda seconds: race_task("JS", CPU_SHAPES[0], seconds),
     "linear": race_linear,

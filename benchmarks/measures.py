@@ -1,5 +1,6 @@
 """Row measures against optax, distrax, torch and the floor."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -130,11 +131,11 @@ def implementations() -> list[str]:
     device = jax.devices()[0]
     if device.platform == "cpu":
         return ["xla", "cpu"] if cpu.instruction_sets() else ["xla"]
-    hopper = device.platform == "gpu" and "NVIDIA" in device.device_kind
-    hopper = hopper and float(device.compute_capability) >= 9
-    return ["xla", "gpu"] if hopper and gpu.is_supported() and installed("absl") else ["xla"]
+    hopper = min(gpu.generations(), default=0) >= 9
+    return ["xla", "gpu"] if hopper and gpu.is_supported() else ["xla"]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def make_inputs(forms: tuple[str, ...], shape: tuple[int, int], dtype: str) -> list[jax.Array]:
     """Random rows. Q is P plus noise, from 1e-4 to 1 over each 16 rows."""
     first, second, third = jax.random.split(jax.random.key(0, impl="rbg"), 3)

@@ -16,21 +16,26 @@ class InterpretedGpuKernel(gpu.GpuKernel):
 
     platform = "cpu"
 
-    def launch(self, logits, temperatures, sums):
+    def launch(self, logits, tempering):
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         from divax.kernels.gpu.launch import launch
 
         interpret = plgpu.InterpretGPUParams()
-        interpreted = functools.partial(launch, sums=tuple(sums), interpret=interpret)
-        types = jax.eval_shape(interpreted, logits, temperatures)
+        interpreted = functools.partial(launch, interpret=interpret)
+        types = jax.eval_shape(interpreted, logits, tempering)
 
         def on_host(*arguments):
             # On a device of its own, since the caller's is busy waiting for this.
             arguments = jax.device_put(jax.tree.map(np.asarray, arguments), jax.devices("cpu")[1])
             return jax.tree.map(np.asarray, interpreted(*arguments))
 
-        return jax.pure_callback(on_host, types, logits, temperatures)
+        return jax.pure_callback(on_host, types, logits, tempering)
+
+
+def has_card():
+    """Whether the GPU kernel can run on hardware here."""
+    return min(gpu.generations(), default=0) >= 9
 
 
 def selected(name):
@@ -40,7 +45,7 @@ def selected(name):
             pytest.skip("divax was installed without a C++ compiler")
         return jax.default_device(jax.devices("cpu")[0])
     if name == "gpu" and not gpu.is_supported():
-        pytest.skip("the GPU kernel needs jax 0.11")
-    if name == "gpu" and jax.default_backend() != "gpu":
+        pytest.skip("the GPU kernel needs jax 0.11 and absl-py")
+    if name == "gpu" and not has_card():
         return mock.patch.dict(backends.KERNELS, gpu=InterpretedGpuKernel())
     return contextlib.nullcontext()

@@ -1,129 +1,202 @@
-"""Statistics of a chunk of classes, and how chunks combine into rows.
+"""Statistics of a chunk of classes, and how chunks merge. This is the kernel's arithmetic.
 
 KL's accurate form needs a row's normalisers before its terms, which would take two reads. The
-chain rule gets round that: KL(P‖Q) is the KL between the chunks' masses, plus each chunk's own
-KL weighted by its mass. A chunk fits in registers, so it is read once, and both parts are sums
-of terms that are not negative.
+chain rule gets round that: the KL of a union of chunks is the KL between the chunks' masses, plus
+each chunk's own KL weighted by its mass. No term of either is negative. A class is a chunk of one,
+so `merge` serves at every level: a thread's running total, the threads of a block, and the blocks.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from divax.kernels import double_word as dw
-from divax.kernels.class_axis import ClassAxis
-from divax.kernels.rows import LogitRows, Relative
 from divax.kernels.series import kl_terms
-from divax.kernels.views import Pair, Side, View
 
-_FLOAT32 = np.dtype(np.float32)
-_LOWEST = float(np.finfo(np.float32).min)
+_LOWEST = np.finfo(np.float32).min
+_ZERO, _ONE = np.float32(0), np.float32(1)
+# Beyond this, subtracting the top is exact for every class whose weight does not underflow.
+_LARGE_OFFSET = -2 * math.log(np.finfo(np.float32).tiny)
 
-Statistics = dict[str, Array]
+
+class Mass(NamedTuple):
+    """One side's mass in a chunk: `exp(top / T) * (1 + rest)`.
+
+    The top class's 1 stays out of `rest`, or it would round a peaked row's tail away.
+    """
+
+    top: Array
+    rest: Array | None = None
 
 
-class _ChunkSide:
-    """One distribution within a chunk. Its per-chunk numbers are scalars."""
+class Divergence(NamedTuple):
+    """How P and Q differ, given that the class is in the chunk.
 
-    def __init__(self, x: Array, temperature: Array | None) -> None:
-        self.top = jnp.max(x)
-        top = jnp.where(self.top == -jnp.inf, 0.0, self.top)
-        self.lo = None
-        if temperature is None:
-            # As in LogitRows, but short of the sizes at which the subtraction could overflow.
-            large = (abs(top) >= -2 * math.log(np.finfo(np.float32).tiny)) & (abs(top) < 1e30)
-            offset = jnp.where(large, top, 0.0)
-            self.hi, self.origin = x - offset, top - offset
+    Attributes:
+        kl: The KL, where it is finite.
+        shift: A rounded `log((1 + p.rest) / (1 + q.rest))`.
+        drift: What `shift` misses.
+        unsupported: 1 if P has mass where Q has none, else 0.
+    """
+
+    kl: Array
+    shift: Array
+    drift: Array
+    unsupported: Array
+
+
+class Chunk(NamedTuple):
+    """Some classes of a row. For a single class, all but the tops are `None`.
+
+    Attributes:
+        masses: P's, and Q's if there is one.
+        mean_log_weight: The expectation under P of `(logit - top) / T`.
+        divergence: `None` if there is no Q.
+    """
+
+    masses: tuple[Mass, ...]
+    mean_log_weight: Array | None = None
+    divergence: Divergence | None = None
+
+
+class Tempering(NamedTuple):
+    """`1 / T` for each side, and P's temperature over Q's."""
+
+    inverses: tuple[Array, ...]
+    ratio: dw.DoubleWord
+
+
+class Reduction(NamedTuple):
+    """How to reduce the arrays that hold chunks side by side."""
+
+    max: Callable[[Array], Array]
+    sum: Callable[[Array], Array]
+
+
+_KEEP_APART = Reduction(lambda x: x, lambda x: x)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _indicator(condition: Array) -> Array:
+    return jnp.where(condition, _ONE, _ZERO)
+
+
+class _Side:
+    """One side's distribution over the chunks."""
+
+    def __init__(self, masses: Sequence[Mass], inverse: Array | None, over: Reduction) -> None:
+        def tempered(x: Array) -> Array:
+            return x if inverse is None else x * inverse
+
+        top = over.max(functools.reduce(lax.max, (mass.top for mass in masses)))
+        finite_top = jnp.where(top == -jnp.inf, _ZERO, top)
+        # Two floats cannot hold a huge offset, the logit and its error. Past 1e30, x - offset
+        # could overflow.
+        large = (tempered(abs(finite_top)) >= _LARGE_OFFSET) & (abs(finite_top) < 1e30)
+        offset = jnp.where(large, finite_top, _ZERO)
+        self.logits, self.origin = [mass.top - offset for mass in masses], finite_top - offset
+        self.log_weights = [tempered(x - self.origin) for x in self.logits]
+
+        weights = [jnp.exp(x) for x in self.log_weights]
+        # A knock-out: all weights but one of the largest go to the rest.
+        largest, others = weights[0], []
+        for weight in weights[1:]:
+            others.append(lax.min(largest, weight))
+            largest = lax.max(largest, weight)
+        others.append(jnp.where(largest >= 1, _ZERO, largest))
+        for i, mass in enumerate(masses):
+            if mass.rest is not None:
+                others.append(weights[i] * mass.rest)
+                weights[i] += others[-1]
+        # A chunk with no mass gets a rest of -1.
+        self.rest = over.sum(_total(others)) + (over.sum(_indicator(largest >= 1)) - 1)
+        self.mass, self.sum = Mass(top, self.rest), jnp.maximum(1 + self.rest, _ONE)
+        unit = 1 / self.sum
+        self.probs = [weight * unit for weight in weights]
+
+
+def _difference(a: Array, b: Array, tempering: Tempering | None) -> dw.DoubleWord:
+    """`a - b` exactly, with `b` brought to P's temperature."""
+    low = None
+    if tempering is not None:
+        # Mosaic takes the bits of vectors only.
+        product = dw.two_product(b, jnp.broadcast_to(tempering.ratio.hi, b.shape))
+        b, low = product.hi, product.lo + b * tempering.ratio.lo
+    # Knuth's two-sum, which needs no selects.
+    hi = a - b
+    b_part = a - hi
+    lo = (a - (hi + b_part)) + (b_part - b)
+    return dw.DoubleWord(hi, lo if low is None else lo - low)
+
+
+def _divergence(
+    p: _Side,
+    q: _Side,
+    inner: Sequence[Divergence | None],
+    tempering: Tempering | None,
+    over: Reduction,
+) -> Divergence:
+    # Any shift near log(Sp/Sq) will do. Both sides are treated alike, so equal inputs give zeros.
+    peaked = jnp.maximum(p.rest, q.rest) < 1e-4
+    shift = jnp.where(peaked, p.rest - q.rest, jnp.log(p.sum) - jnp.log(q.sum))
+    origin = _difference(p.origin, jnp.broadcast_to(q.origin, q.logits[0].shape), tempering)
+    terms, differences, unsupported, within = [], [], [], []
+    for i, own in enumerate(inner):
+        a, b = p.logits[i], q.logits[i]
+        gap = _difference(a, b, tempering)
+        hi, lo = gap.hi - origin.hi, gap.lo - origin.lo
+        if tempering is not None:
+            hi, lo = hi * tempering.inverses[0], lo * tempering.inverses[0]
+        if own is None:
+            ratio = (hi - shift) + lo
         else:
-            # Mosaic takes the bits of vectors only.
-            rows = LogitRows(x, jnp.broadcast_to(temperature, x.shape))
-            relative = rows.relative(top, ClassAxis(x.size))
-            self.hi = jnp.where(x == -jnp.inf, x, relative.log_hi)
-            self.lo, self.origin = relative.log_lo, relative.origin
-        self.weight = jnp.exp(self.hi - self.origin)
-        tops = jnp.sum(jnp.where(self.weight >= 1, np.float32(1), 0.0))
-        self.rest = jnp.sum(jnp.where(self.weight >= 1, 0.0, self.weight)) + (tops - 1)
-        self.prob = self.weight * (1 / jnp.maximum(1 + self.rest, 1.0))
-
-    def mean_log_weight(self, prob: Array) -> Array:
-        return jnp.sum(prob * jnp.maximum(self.hi - self.origin, _LOWEST))
-
-
-def chunk_statistics(
-    logits: Sequence[Array], temperatures: Sequence[Array | None], sums: Sequence[str]
-) -> Statistics:
-    """The statistics of one chunk, with the optional `sums`. This is the kernel's arithmetic."""
-    sides = [_ChunkSide(x, t) for x, t in zip(logits, temperatures, strict=True)]
-    p, q = sides[0], sides[-1]
-    results: Statistics = {}
-    for name, side in zip("pq", sides, strict=False):
-        results |= {f"{name}.top": side.top, f"{name}.rest": side.rest}
-    if "entropy" in sums:
-        results["p.mean"] = p.mean_log_weight(p.prob)
-    if len(sides) == 1:
-        return results
-
-    results["unsupported"] = jnp.max(jnp.where(p.hi - q.hi == jnp.inf, np.float32(1), 0.0))
-    if "cross_entropy" in sums:
-        results["q.mean"] = q.mean_log_weight(p.prob)
-    if "kl" in sums:
-        # Any shift near log(Sp/Sq) will do: the drift measures what it misses.
-        shift = jnp.log(jnp.maximum(1 + p.rest, 1.0)) - jnp.log(jnp.maximum(1 + q.rest, 1.0))
-        shift = jnp.where(jnp.maximum(p.rest, q.rest) < 1e-4, p.rest - q.rest, shift)
-        origin = dw.two_sum(p.origin, -q.origin)
-        # Knuth's two-sum, which needs no selects.
-        hi = p.hi - q.hi
-        q_part = p.hi - hi
-        lo = ((p.hi - (hi + q_part)) + (q_part - q.hi)) - origin.lo
-        lo = lo if p.lo is None else lo + p.lo
-        lo = lo if q.lo is None else lo - q.lo
-        ratio = ((hi - origin.hi) - shift) + lo
-        common = ratio == ratio
-        term, difference = kl_terms(p.prob, q.prob, jnp.where(common, ratio, 0.0), common)
-        results |= {"shift": shift, "kl": jnp.sum(term), "drift": jnp.sum(difference)}
-    return results
+            ratio = (hi + (own.shift - shift)) + (lo + own.drift)
+            within.append(p.probs[i] * own.kl)
+            unsupported.append(own.unsupported > 0)
+        common = abs(ratio) < jnp.inf
+        if tempering is not None:
+            # A class masked with finfo.min may overflow, and must stay in the support.
+            rough = lax.max(p.log_weights[i], _LOWEST) - lax.max(q.log_weights[i], _LOWEST)
+            ratio, common = jnp.where(common, ratio, rough), lax.min(a, b) > -jnp.inf
+        term, difference = kl_terms(p.probs[i], q.probs[i], jnp.where(common, ratio, _ZERO), common)
+        terms.append(term)
+        differences.append(difference)
+        unsupported.append(a - b == jnp.inf)
+    # The sum of p - q is 1 - exp(-drift), and the drift adds half its square to the terms.
+    missed = over.sum(_total(differences))
+    excess = missed * missed / 2
+    return Divergence(
+        jnp.maximum(over.sum(_total(terms + within)) - excess, _ZERO),
+        shift,
+        missed + excess,
+        over.max(_indicator(functools.reduce(operator.or_, unsupported))),
+    )
 
 
-def _coarse_side(chunks: Statistics, name: str, temperature: Array | None) -> tuple[Side, Relative]:
-    """The distribution over chunks, with the row's normalisers; and the chunks' tops in it."""
-    tops, axis = chunks[f"{name}.top"], ClassAxis(chunks[f"{name}.top"].shape[-1])
-    side = Side(LogitRows(tops, temperature), axis, _FLOAT32)
-    peak = Relative(side.relative.weight, *side.relative.log, 0 * side.top)
-    # An empty chunk reports a rest of -1, and has weight 0. A NaN rest must still get through.
-    rest = peak.weight * chunks[f"{name}.rest"]
-    others = jnp.where(peak.weight >= 1, 0, peak.weight)
-    side.log_sum = jnp.log1p(axis.sum(rest + others) + (axis.sum(peak.weight - others) - 1))
-    side.prob = (peak.weight + rest) * jnp.exp(-side.log_sum)
-    return side, peak
-
-
-def combine(chunks: Statistics, temperatures: Sequence[Array | None]) -> View:
-    """A view that knows the rows' statistics. `chunks` has a last axis over each row's chunks."""
-    p, p_peak = _coarse_side(chunks, "p", temperatures[0])
-    if "p.mean" in chunks:
-        p.mean_log_weight = p.axis.sum(p.prob * (p_peak.log_hi + chunks["p.mean"]))
-    if len(temperatures) == 1:
-        return p
-
-    q, q_peak = _coarse_side(chunks, "q", temperatures[1])
-    pair = Pair(p, q)
-    pair.unsupported = pair.axis.any(chunks["unsupported"] > 0)
-    if "q.mean" in chunks:
-        # An unsupported row is infinite anyway, but its gradient needs a finite mean.
-        inner = jnp.where(chunks["unsupported"] > 0, 0, chunks["q.mean"])
-        pair.mean_q_log_weight = pair.axis.sum(p.prob * (q_peak.log_hi + inner))
-    if "kl" in chunks:
-        # The kernel treats both sides alike, so equal inputs give equal chunks and exact zeros.
-        pair.identical &= ~pair.axis.any((chunks["kl"] != 0) | (chunks["shift"] != 0))
-        ratio = dw.add(
-            dw.two_sum(p_peak.log_hi, -q_peak.log_hi),
-            dw.two_sum(chunks["shift"], q.log_sum - p.log_sum),
-        )
-        low = ratio.lo + (p_peak.log_lo - q_peak.log_lo) + chunks["drift"]  # type: ignore[operator]
-        pair.rough_log_ratio = jnp.where(pair.common & ~pair.identical, ratio.hi + low, 0)
-        within = jnp.maximum(chunks["kl"] - chunks["drift"] ** 2 / 2, 0)
-        pair.finite_kl += jnp.where(pair.identical, 0, pair.axis.sum(p.prob * within))
-    return pair
+def merge(
+    chunks: Sequence[Chunk], tempering: Tempering | None, over: Reduction = _KEEP_APART
+) -> Chunk:
+    """The union of all `chunks`, and of whatever `over` reduces."""
+    sides = [
+        _Side(masses, None if tempering is None else tempering.inverses[i], over)
+        for i, masses in enumerate(zip(*(chunk.masses for chunk in chunks), strict=True))
+    ]
+    p, means = sides[0], []
+    for chunk, prob, log_weight in zip(chunks, p.probs, p.log_weights, strict=True):
+        own = chunk.mean_log_weight
+        means.append(prob * lax.max(log_weight if own is None else log_weight + own, _LOWEST))
+    inner = [chunk.divergence for chunk in chunks]
+    return Chunk(
+        tuple(side.mass for side in sides),
+        over.sum(_total(means)),
+        _divergence(p, sides[1], inner, tempering, over) if len(sides) == 2 else None,
+    )

@@ -1,4 +1,8 @@
-"""The Mosaic GPU kernel: each block loads one chunk of one row, and stores its statistics."""
+"""The Mosaic GPU kernel. A block streams through a stretch of one row, and stores its statistics.
+
+Each thread keeps a chunk of its own, into which it merges a few classes at each step, so threads
+meet only once, at the end. A load takes one logit a thread, and so a row may start anywhere.
+"""
 
 import functools
 import math
@@ -11,83 +15,89 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from divax.kernels.gpu.chunks import Statistics, chunk_statistics
+from divax.kernels.gpu.chunks import Chunk, Mass, Reduction, Tempering, merge
 
-# Wide loads must start on 16 bytes, but a row of 50,257 classes starts anywhere. So a chunk is
-# a window on the flattened array that starts on a multiple of this, masked to its row.
-_ALIGNMENT = 8
 _THREADS = 128
-_LARGEST_WINDOW = 16 * _THREADS  # Twice this takes nearly all of a thread's registers.
+_LOADS_A_STEP = 16
+# Each step rounds a thread's totals again, and each block pays for one merge across its threads.
+_FEWEST_STEPS, _MOST_STEPS = 4, 64
+_BLOCKS_THAT_FILL_A_CARD = 2048
+_COMPILER = plgpu.CompilerParams(
+    # The hardware's exp is within 2 ulps, and the drift measures what its log misses.
+    approx_math=True,
+    # The default semantics infers layouts, which takes half a minute on this much unrolled code.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+def _split(rows: int, steps: int) -> tuple[int, int]:
+    """The blocks that share a row of this many steps, and the steps that each takes."""
+    if steps == 0:
+        return 1, 0
+    to_fill_the_card = min(_BLOCKS_THAT_FILL_A_CARD // rows, steps // _FEWEST_STEPS)
+    each = math.ceil(steps / max(to_fill_the_card, math.ceil(steps / _MOST_STEPS)))
+    return math.ceil(steps / each), each
+
+
+def _stretch(
+    logits: Sequence[Any], row: Array, number: Array, steps: int, tempering: Tempering | None
+) -> Chunk:
+    """The statistics of a row's stretch with this `number`, which takes up to `steps` steps."""
+    classes, width = logits[0].shape[1], _THREADS * _LOADS_A_STEP
+    layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
+
+    def load(start: Array | int, keep: Array | None = None) -> Chunk:
+        loaded = (plgpu.layout_cast(ref[row, pl.ds(start, _THREADS)], layout) for ref in logits)
+        values = (x.astype(jnp.float32) for x in loaded)
+        return Chunk(
+            tuple(Mass(x if keep is None else jnp.where(keep, x, -jnp.inf)) for x in values)
+        )
+
+    def step(i: Array, so_far: Chunk) -> Chunk:
+        new = [load(i * width + offset) for offset in range(0, width, _THREADS)]
+        return merge([*new, so_far], tempering)
+
+    # The row's ragged end goes to its first stretch. The last load slides back to stay in the row.
+    whole_steps = (classes - 1) // width
+    *starts, last = range(whole_steps * width, classes, _THREADS)
+    thread = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (_THREADS,), 0), layout)
+    unread = thread >= last - (classes - _THREADS) + number * _THREADS
+    end = [*(load(start, number == 0) for start in starts), load(classes - _THREADS, unread)]
+    so_far = merge(end, tempering)
+    if steps:
+        stop = jnp.minimum((number + 1) * steps, whole_steps)
+        so_far = lax.fori_loop(number * steps, stop, step, so_far)
+    return merge([so_far], tempering, Reduction(jnp.max, jnp.sum))
 
 
 # Under jit, the value and the gradient emit the same call, and XLA merges the two.
-@functools.partial(jax.jit, static_argnames=("sums", "interpret"))
-def launch(
-    logits: Sequence[Array],
-    temperatures: Sequence[Array | None],
-    sums: Sequence[str],
-    interpret: Any = None,
-) -> Statistics:
-    """Statistics of shape `(rows, chunks)`, from logits of shape `(rows, classes)`."""
+@functools.partial(jax.jit, static_argnames="interpret")
+def launch(logits: Sequence[Array], tempering: Tempering | None, interpret: Any = None) -> Chunk:
+    """Chunks of shape `(rows, stretches)`, from logits of shape `(rows, classes)`."""
+    if (short := _THREADS - logits[0].shape[1]) > 0:
+        logits = [jnp.pad(x, ((0, 0), (0, short)), constant_values=-jnp.inf) for x in logits]
     rows, classes = logits[0].shape
-    total = rows * classes
-    span = classes + (_ALIGNMENT - 1 if classes % _ALIGNMENT else 0)
-    chunks = math.ceil(span / _LARGEST_WINDOW)
-    window = math.ceil(span / chunks / (_THREADS * _ALIGNMENT)) * _THREADS * _ALIGNMENT
-    flat = [x.ravel() for x in logits]
-    if total < 2 * window or classes < _ALIGNMENT:
-        flat = [jnp.pad(x, (0, window)) for x in flat]
-    readable = len(flat[0]) // _ALIGNMENT * _ALIGNMENT
-    given = [t for t in temperatures if t is not None]
-    statistics = functools.partial(chunk_statistics, sums=sums)
-    samples = [None if t is None else t[0] for t in temperatures]
-    names = sorted(jax.eval_shape(statistics, [jnp.zeros(1, jnp.float32)] * len(flat), samples))
-    index = jnp.int64 if total + 2 * window >= 2**31 else jnp.int32
+    stretches, steps = _split(rows, (classes - 1) // (_THREADS * _LOADS_A_STEP))
+    sample = Chunk(tuple(Mass(jnp.zeros(rows, jnp.float32)) for _ in logits))
+    fields, results = jax.tree.flatten(jax.eval_shape(merge, [sample], tempering))
+    inputs, tree = jax.tree.flatten((logits, tempering))
 
     def kernel(*refs: Any) -> None:
-        inputs, outputs = iter(refs[: -len(names)]), refs[-len(names) :]
+        logit_refs, tempering_refs = jax.tree.unflatten(tree, refs[: len(inputs)])
         block = lax.axis_index("block")
-        row = lax.div(block, jnp.int32(chunks))
-        first = row.astype(index) * classes
-        wanted = (first & -_ALIGNMENT) + (block - row * chunks).astype(index) * window
-        # The array's last window slides back to stay inside it.
-        start = jnp.minimum(wanted, readable - window)
-        low = (jnp.maximum(first, wanted) - start).astype(jnp.int32)
-        high = (first + classes - start).astype(jnp.int32)
-        layout = plgpu.Layout.WG_STRIDED((window,), vec_size=_ALIGNMENT)
-        loaded = [plgpu.layout_cast(next(inputs)[pl.ds(start, window)], layout) for _ in flat]
-        values = [x.astype(jnp.float32) for x in loaded]
+        row, number = lax.div(block, stretches), lax.rem(block, stretches)
+        own_tempering = jax.tree.map(lambda ref: ref[row], tempering_refs)
+        chunk = _stretch(logit_refs, row, number, steps, own_tempering)
+        for output, x in zip(refs[len(inputs) :], jax.tree.leaves(chunk), strict=True):
+            output[block] = x
 
-        def masked() -> list[Array]:
-            lane = lax.broadcasted_iota(jnp.int32, (window,), 0)
-            return [jnp.where((lane >= low) & (lane < high), x, -jnp.inf) for x in values]
-
-        chunk = lax.cond((low > 0) | (high < window), masked, lambda: values)
-        results = statistics(
-            chunk, [None if t is None else next(inputs)[row] for t in temperatures]
-        )
-        for name, output in zip(names, outputs, strict=True):
-            output[block] = results[name]
-
-    with jax.enable_x64(index == jnp.int64):
+    with jax.enable_x64(False):
         outputs = plgpu.kernel(
             kernel,
-            out_type=[jax.ShapeDtypeStruct((rows * chunks,), jnp.float32)] * len(names),
-            grid=(rows * chunks,),
+            out_type=[jax.ShapeDtypeStruct((rows * stretches,), jnp.float32)] * len(fields),
+            grid=(rows * stretches,),
             grid_names=("block",),
+            compiler_params=_COMPILER,
             interpret=interpret,
-        )(*flat, *given)
-    results = {name: x.reshape(rows, chunks) for name, x in zip(names, outputs, strict=True)}
-    if readable >= total:
-        return results
-
-    # No aligned window reaches the array's last few elements, so XLA makes a chunk of them.
-    leftover = [x[-1, readable - total :].astype(jnp.float32) for x in logits]
-    leftover = lax.optimization_barrier(leftover)  # XLA would regroup a two-sum of constants.
-    last = statistics(leftover, [None if t is None else t[-1] for t in temperatures])
-    empty = statistics([jnp.full(1, -jnp.inf, jnp.float32)] * len(flat), samples)
-    is_last = jnp.arange(rows)[:, None] == rows - 1
-    return {
-        name: jnp.concatenate([x, jnp.where(is_last, last[name], empty[name])], axis=1)
-        for name, x in results.items()
-    }
+        )(*inputs)
+    return jax.tree.unflatten(results, [x.reshape(rows, stretches) for x in outputs])
