@@ -10,7 +10,6 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,6 @@ MODES = ("value", "gradient")
 FROM_LOGITS, WHOLE_TABLE = {"value": 2, "gradient": 2.5}, {"value": 1.5, "gradient": 1.5}
 FIRST_CALL_SECONDS, FIRST_CALL_FACTOR = 0.5, 3
 TEMPORARY_INPUTS = 0.3
-SMALL_CALLS = 200
 # Loose enough for a gradient in bfloat16, and for the line's own rounding on long rows.
 AGREEMENT = 0.02
 
@@ -98,19 +96,14 @@ def _check_agreement(case: Case, mode: str, entrants: dict[str, Entrant]) -> Non
             raise AssertionError(f"{case.title}: the {mode} of {name} is not the textbook line's.")
 
 
-def _repeated(entrant: Entrant, calls: int) -> Entrant:
-    return replace(entrant, run=lambda: [entrant.run() for _ in range(calls)][-1])
-
-
 def measure(case: Case, seed: int, seconds: float, peers: Sequence[str]) -> Iterator[Row]:
     """One row for each mode. A speed is the rival's time over divax's."""
-    inputs, calls = case.inputs(seed), SMALL_CALLS if case.shape == SMALL else 1
+    inputs = case.inputs(seed)
     input_bytes = max(x.nbytes for x in jax.tree.leaves(inputs))
     for mode in MODES[: 1 + case.gradient]:
         entrants = _entrants(case, inputs, mode, peers)
         _check_agreement(case, mode, entrants)
-        timed = {name: _repeated(entrant, calls) for name, entrant in entrants.items()}
-        ms = {row["entrant"]: row["ms"] / calls for row in race(case.title, timed, seconds)}
+        ms = {row["entrant"]: row["ms"] for row in race(case.title, entrants, seconds)}
         ours, line = entrants["divax"], entrants["textbook"]
         memory = [
             None if x.temporary_bytes is None else x.temporary_bytes / input_bytes

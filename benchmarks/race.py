@@ -27,9 +27,10 @@ class Entrant:
     wait: Callable[[Any], Any] = lambda values: values
 
     def run(self, calls: int = 1) -> Any:
-        """The values, after this many calls in a row."""
+        """The values, after this many calls in a row. On an accelerator, they are queued."""
+        finish = self.wait if jax.default_backend() == "cpu" else lambda _: None
         for _ in range(calls - 1):
-            self.start()
+            finish(self.start())
         return self.wait(self.start())
 
     def time(self, calls: int = 1) -> float:
@@ -123,15 +124,15 @@ def race(
 ) -> list[Row]:
     """One row of results for each entrant. `ratio` is its median time over the first's.
 
-    Rounds go on for about `seconds`, but there are at least 3 and at most 50. On an
-    accelerator, a turn is a queue of calls, so that the device never waits for the host.
+    Rounds go on for about `seconds`, but there are at least 3 and at most 50. A turn is as
+    many calls as fill `TURN_SECONDS`.
     """
     on_cpu = jax.default_backend() == "cpu"
     errors, calls = {}, {}
     for name, entrant in entrants.items():
         values = entrant.run()
         errors[name] = error(to_numpy(values)) if error and name != FLOOR else None
-        calls[name] = 1 if on_cpu else math.ceil(TURN_SECONDS / entrant.time())
+        calls[name] = math.ceil(TURN_SECONDS / entrant.time())
     times: dict[str, list[float]] = {name: [] for name in entrants}
     order = np.random.default_rng(0)
     deadline = time.perf_counter() + seconds
@@ -140,7 +141,7 @@ def race(
             break
         for name in order.permutation(list(entrants)):
             if on_cpu:
-                time.sleep(0.02)  # Lets the last entrant's threads stop spinning.
+                time.sleep(0.005)  # Lets the last entrant's threads stop spinning.
             times[name].append(entrants[name].time(calls[name]))
     medians = {name: statistics.median(taken) for name, taken in times.items()}
     return [
