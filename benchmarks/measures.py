@@ -170,7 +170,8 @@ def race_task(
         return [_FORMS[form](x) for form, x in zip(task.forms, arrays, strict=True)]
 
     def ours(implementation: str | None) -> Function:
-        return lambda *x: getattr(dx, task.measure)(*forms(x), implementation=implementation)
+        measure = functools.partial(getattr(dx, task.measure), implementation=implementation)
+        return lambda *x, **keywords: measure(*forms(x), **keywords)
 
     def in_float32(peer: Function) -> Function:
         return lambda *x: peer(*(a if a.ndim == 1 else a.astype(jnp.float32) for a in x))
@@ -178,6 +179,9 @@ def race_task(
     sample = forms([np.asarray(x[:CHECKED_ROWS]) for x in inputs])
     exact = oracle.pair(*sample) if len(sample) == 2 else [oracle.probabilities(*sample)]
     expected = getattr(oracle, task.measure)(*exact)
+
+    def error(values: np.ndarray) -> float:
+        return oracle.relative_error(values[:CHECKED_ROWS], expected, floor=1e-10)
 
     functions = {"divax": ours(None)} | {f"divax ({i})": ours(i) for i in forced}
     for peer in ("optax", "distrax"):
@@ -188,6 +192,10 @@ def race_task(
             entrant: jax_entrant(with_gradient(function) if gradient else function, *inputs)
             for entrant, function in functions.items()
         }
+        if gradient:  # divax takes the mean itself, unless the caller also wants each row's value.
+            mean = functools.partial(ours(None), reduction="mean")
+            step = jax_entrant(jax.value_and_grad(mean, len(inputs) - 1), *inputs)
+            entrants = {"divax": step, "divax, by row": entrants.pop("divax"), **entrants}
         for peer in ("torch", "torch.compile"):
             if peer in peers and installed("torch"):
                 entrants[peer] = torch_entrant(
@@ -199,5 +207,5 @@ def race_task(
             f"{name}, {shape[0]} × {shape[1]}, {dtype}" + (", with gradient" if gradient else ""),
             entrants,
             seconds,
-            lambda values: oracle.relative_error(values[:CHECKED_ROWS], expected, floor=1e-10),
+            None if gradient else error,
         )

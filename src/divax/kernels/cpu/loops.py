@@ -17,7 +17,7 @@ SHORT_ROW = 128
 # Floats are summed for this many trips, and those sums in float64, so long rows stay accurate.
 _RUN = 32
 # A loop takes several vectors at once to hide their latency, up to about this many instructions.
-_LOOP_INSTRUCTIONS = 300
+_LOOP_INSTRUCTIONS = 240
 _DOUBLE = np.dtype(np.float64)
 
 # The name of a node's value, for each vector that a trip of a loop takes.
@@ -184,10 +184,11 @@ class _Writer:
             self.row_values[node] = self.layout.over_lanes(x, node.dtype, combine)
 
     def _vectors_at_once(self, each: Pass) -> int:
-        """Up to 4, or fewer if the last block would mostly repeat work."""
+        """From 4 to 8, or fewer if the last block would mostly repeat work."""
         classes, step = self.layout.classes, self.layout.step
-        most = min(4, classes // step, max(1, _LOOP_INSTRUCTIONS // max(1, cost(each.steps))))
-        return min(range(1, most + 1), key=lambda n: math.ceil(classes / (n * step)) * (n + 0.5))
+        fitting = _LOOP_INSTRUCTIONS // max(1, cost(each.steps))
+        most = min(classes // step, max(fitting, 4), 8 if classes >= 64 * step else 4)
+        return min(range(1, most + 1), key=lambda n: math.ceil(classes / (n * step)) * (n + 1))
 
     def _pass(
         self, each: Pass, start: str | int, stop: str | int, *fetch: float
