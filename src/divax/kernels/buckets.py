@@ -19,6 +19,7 @@ from divax.kernels.logarithms import log, log1p
 from divax.kernels.poison import poison
 from divax.kernels.rows import LogitRows, Rows, WeightRows, blank
 from divax.kernels.series import decay
+from divax.kernels.setting import Setting
 from divax.kernels.views import Side
 
 # If Σ (√p - √q)² exceeds this share of the bucket's mass, a relative error in that mass changes a
@@ -119,50 +120,83 @@ def _exact_logs(rows: Rows, top: Array, axis: ClassAxis) -> tuple[dw.DoubleWord,
 
 
 def _lost_in_bucket(
-    axis: ClassAxis, rows: Rows, top: Array, unlisted: Array, rounded: dw.DoubleWord, near: Array
+    axis: ClassAxis, rows: Rows, top: Array, unlisted: Array, bucket: Array, near: Array
 ) -> list[Array]:
-    """The bucket's exact log-weight less the `rounded` one, in the rows that are `near`."""
+    """The bucket's exact log-weight less the rounded one, in the rows that are `near`."""
+    rounded = _rounded_log(bucket, top, rows)
     logs, support = _exact_logs(rows, top, axis)
     hi, lo = dw.add(logs, dw.DoubleWord(-rounded.hi, -rounded.lo))
     shares = dw.DoubleWord(jnp.where(unlisted & support, hi, -jnp.inf), lo)
-    return [jnp.where(near, log1p(-remaining_mass(shares, axis, near).hi), 0)]
+    return [jnp.where(near, _small(log1p(-remaining_mass(shares, axis, near).hi)), 0)]
+
+
+def _rounded_log(x: Array, top: Array, rows: Rows) -> dw.DoubleWord:
+    """The log-weight that a result of `_scaled` stands for."""
+    if isinstance(rows, LogitRows):
+        return dw.DoubleWord(x, jnp.zeros_like(x))
+    hi, lo = dw.log_ratio(x, top)
+    return dw.DoubleWord(jnp.where(x == 0, -jnp.inf, hi), lo)
+
+
+def _small(lost: Array) -> Array:
+    """Anything larger than a rounding belongs to a class that was removed, or has saturated."""
+    return jnp.where(abs(lost) < 1e-3, lost, 0)
+
+
+def _listed(
+    rows: Rows, keep: Array | None, indices: Array, top: Array, bucket: Array, *partner: Array
+) -> list[Array]:
+    """The listed classes as `_scaled` gives them, and what that rounded off their logarithms.
+
+    Then the bucket's log-probability, and 1 if the row is near the `partner`.
+    """
+    axis = ClassAxis(indices.shape[-1])
+    rows, top = rows if keep is None else blank(rows, keep, axis), lax.stop_gradient(top)
+    scaled = jnp.where(indices < 0, 0 if rows.linear else -jnp.inf, _scaled(rows, top))
+
+    rows, held, bucket, partner = lax.stop_gradient((rows, scaled, bucket, partner))
+    exact, rounded = _exact_logs(rows, top, axis)[0], _rounded_log(held, top, rows)
+    log_bucket = _rounded_log(bucket, top, rows).hi
+    log_sum = log(axis.sum(jnp.exp(rounded.hi)) + jnp.exp(log_bucket))
+    log_bucket -= log_sum
+
+    def root_gap(log_p: Array, log_q: Array) -> Array:
+        return jnp.square(jnp.exp(log_p / 2) - jnp.exp(log_q / 2))
+
+    distance = axis.sum(root_gap(partner[0], rounded.hi - log_sum)) + root_gap(
+        partner[1], log_bucket
+    )
+    near = distance < _NEAR * jnp.exp(jnp.maximum(partner[1], log_bucket))
+    lost = _small((exact.hi - rounded.hi) + (exact.lo - rounded.lo))
+    return [scaled, lost, log_bucket, near.astype(top.dtype)]
 
 
 def coarsened(
-    rows: Rows, keep: Array | None, indices: Array, partner: Array, axis: ClassAxis, dtype: np.dtype
+    rows: Rows, keep: Array | None, indices: Array, partner: tuple[Array, Array], setting: Setting
 ) -> tuple[Rows, Array]:
     """`rows` over the listed classes and the bucket, and the bucket's log-probability.
 
-    `partner` holds the other side's log-probabilities of those. The bucket's exact sum is costly,
-    so the rows that are far from it do without.
+    `partner` holds the other side's log-probabilities of those two. The bucket's exact sum is
+    costly, so the rows that are far from it do without.
     """
+    axis, dtype = setting.axis, setting.dtype
     batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in jax.tree.leaves((rows, keep, indices))))
     if rows.values.shape[:-1] != batch and jnp.issubdtype(rows.values.dtype, jnp.floating):
         rows = replace(rows, values=rows.values.astype(dtype))  # Its gradient is a sum over rows.
     listed, unlisted = _split(rows, indices, axis)
-    listed_axis, logits = ClassAxis(indices.shape[-1]), isinstance(rows, LogitRows)
-    listed = listed if keep is None else blank(listed, keep, listed_axis)
-    top, bucket, valid = fused(
-        functools.partial(_bucket, axis, dtype), rows, keep, unlisted, axis=axis
-    )
-    coarse = joined(jnp.where(indices < 0, -jnp.inf if logits else 0, _scaled(listed, top)), bucket)
+    of_row = functools.partial(_bucket, axis, dtype)
+    top, bucket, valid = fused(of_row, rows, keep, unlisted, setting=setting)
+    top, held, partner = lax.stop_gradient((top, bucket, partner))
+    of_list = replace(setting, axis=ClassAxis(indices.shape[-1]))
+    scaled, *constants = fused(_listed, listed, keep, indices, top, held, *partner, setting=of_list)
+    lost, log_bucket, near = lax.stop_gradient(constants)
 
-    rows, listed, top, held, partner = lax.stop_gradient((rows, listed, top, coarse, partner))
-    rounded = dw.DoubleWord(held, jnp.zeros_like(held)) if logits else dw.log_ratio(held, top)
-    log_probs = jnp.where(held == 0, -jnp.inf, rounded.hi) if not logits else held
-    log_probs -= log_sum_exp(log_probs, ClassAxis(held.shape[-1]))
-    distance = jnp.sum(jnp.square(jnp.exp(partner / 2) - jnp.exp(log_probs / 2)), -1, keepdims=True)
-    near = distance < _NEAR * jnp.exp(jnp.maximum(partner, log_probs)[..., -1:])
-
-    last = dw.DoubleWord(*(x[..., -1:] for x in rounded))
-    lost = functools.partial(_lost_in_bucket, axis)
-    in_bucket = lax.cond(
-        near.any(),
-        lambda: fused(lost, rows, top, unlisted, last, near, axis=axis)[0],
-        lambda: jnp.zeros_like(near, dtype),
+    exactly = functools.partial(_lost_in_bucket, axis)
+    arguments = lax.stop_gradient(rows), top, unlisted, held, near > 0
+    lost_in_bucket = lax.cond(
+        jnp.any(near > 0),
+        lambda: fused(exactly, *arguments, setting=setting)[0],
+        lambda: jnp.zeros_like(near),
     )
-    exact = _exact_logs(listed, top, listed_axis)[0]
-    low = joined((exact.hi - rounded.hi[..., :-1]) + (exact.lo - rounded.lo[..., :-1]), in_bucket)
-    # Anything larger belongs to a class that was removed, or has saturated.
-    low, coarse = jnp.where(abs(low) < 1e-3, low, 0), poison(coarse, valid > 0)
-    return finite_rows(coarse, low) if logits else WeightRows(coarse, low=low), log_probs[..., -1:]
+    coarse, low = poison(joined(scaled, bucket), valid > 0), joined(lost, lost_in_bucket)
+    return WeightRows(coarse, low=low) if rows.linear else finite_rows(coarse, low), log_bucket

@@ -35,11 +35,13 @@ class ClassAxis:
         name: The mesh axes over which `shard_map` has split the classes, if any.
         fused: Whether to take two related sums as one complex sum. With two reductions, or a
             variadic one, XLA on a GPU stores the terms that they share.
+        branches: Whether work that a `where` does not select is skipped, as in the CPU kernel.
     """
 
     size: int
     name: AxisName = None
     fused: bool = False
+    branches: bool = False
 
     @property
     def total_size(self) -> int:

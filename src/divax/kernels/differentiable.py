@@ -23,7 +23,7 @@ from divax.kernels.views import Pair, Side, View, read, sides_of, view_of
 # The rest of a view derives from these.
 _MOVING = ("weight", "log_weight", "log_sum", "top_prob", "unit")
 _OF_A_SIDE = (*_MOVING, "top", "support", "dominant", "valid")
-_OF_A_PAIR = ("rough_log_ratio", "difference", "drift", "common", "unsupported")
+_OF_A_PAIR = ("rough_log_ratio", "rough_difference", "drift", "common", "near", "unsupported")
 _Operands = tuple[tuple[Rows, ...], dict[str, Array]]
 
 
@@ -103,7 +103,7 @@ class _Tangents:
             if isinstance(view, Pair):
                 log_prob = jnp.where(view.common, change["log_weight"] - change["log_sum"], 0)
                 prob = (change["weight"] - side.weight * change["log_sum"]) * side.top_prob
-                for quantity, x in (("rough_log_ratio", log_prob), ("difference", prob)):
+                for quantity, x in (("rough_log_ratio", log_prob), ("rough_difference", prob)):
                     x = x if name == "p" else -x
                     moved[quantity] = moved[quantity] + x if quantity in moved else x
         names = sorted(operands[1])

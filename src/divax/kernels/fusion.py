@@ -17,17 +17,21 @@ from divax.kernels.setting import Setting
 RowFunction = Callable[..., Sequence[Array]]
 
 
-def fused(function: RowFunction, *arguments: Any, axis: ClassAxis | None = None) -> list[Array]:
+def fused(function: RowFunction, *arguments: Any, setting: Setting | None = None) -> list[Array]:
     """`function(*arguments)`, for elementwise operations and sums or maxima over the last axis.
 
     The arguments are pytrees of arrays with one rank, batch axes that broadcast, and a last axis
     of classes or of length 1. So are the results, which are floats. `function` must not close over
-    traced values. If the classes are split across devices, `axis` says how.
+    traced values. `setting` is needed if the classes are split across devices.
     """
-    axis = axis or ClassAxis(max(x.shape[-1] for x in jax.tree.leaves(arguments)))
+    sizes = [x.shape[-1] for x in jax.tree.leaves(arguments)]
+    classes = next((size for size in sizes if size != 1), 1)
+    if not isinstance(classes, int) or classes == 0:  # No kernel has a symbolic or an empty row.
+        return list(function(*arguments))
     kinds = tuple(Kind(x.shape[-1] > 1, x.dtype) for x in jax.eval_shape(function, *arguments))
     dtype = np.dtype(jnp.float64 if any(x.dtype == jnp.float64 for x in kinds) else jnp.float32)
-    return _Fused(Setting(axis, dtype), function, kinds)(Operands((), None, arguments))
+    operation = _Fused(setting or Setting(ClassAxis(classes), dtype), function, kinds)
+    return operation(Operands((), None, arguments))
 
 
 @dataclass(frozen=True)

@@ -75,27 +75,3 @@ def log1p_by_series(x: Array) -> Array:
     """`log(1 + x)` to about 3 ulps. JAX cannot differentiate it."""
     mantissa, octaves = near_one(1 + x)
     return _logarithm(1 + x, jnp.where(octaves == 0, x, mantissa - 1), octaves)
-
-
-def log_of_quotient(x: Array, y: Array, scale: tuple[Array, Array] | None = None) -> Array:
-    """`log(x / (c y))` to full relative precision, for positive `x` and `y`, subnormals too.
-
-    `scale` is c as `dw.split_exponent` gives it; 1 by default. JAX cannot differentiate this.
-    """
-    dtype, width = x.dtype, jnp.finfo(x.dtype).nmant
-    x_bits, y_bits, below = dw.extended_bits(x), dw.extended_bits(y), dw.split_exponent(y)[0]
-    # A float's bits are nearly its base-2 logarithm. Quarters of them cannot overflow.
-    quarters, excess = (y_bits >> 2) - 2 ** (width - 3), y_bits - dw.signed_bits(below)
-    if scale is not None:
-        exponent, fraction = (
-            scale[1].astype(x_bits.dtype),
-            dw.signed_bits(scale[0]) & (2**width - 1),
-        )
-        quarters += (exponent << (width - 2)) + (fraction >> 2)
-        excess += exponent << width
-    octaves = ((x_bits >> 2) - quarters) >> (width - 2)
-    # Now x / (c y) = 2**octaves * above / (c's mantissa * below), and that quotient is near 1.
-    above = lax.bitcast_convert_type(x_bits - excess - (octaves << width), dtype)
-    gap = above - below if scale is None else dw.residual(above, scale[0], below)
-    s = gap / (2 * above - gap)
-    return octaves.astype(jnp.int32).astype(dtype) * math.log(2) + (2 * s) * (1 + series_tail(s))

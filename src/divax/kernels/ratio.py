@@ -16,6 +16,7 @@ from divax.kernels.double_word import (
     extended_bits,
     horner,
     power_of_two,
+    residual,
     signed_bits,
     two_sum,
 )
@@ -83,20 +84,36 @@ class Ratio:
         x: Not negative.
         y: Not negative.
         difference: `x - y`, if it is known better than the rounded `x` and `y` tell.
+        scale: A factor on y, as `split_exponent` gives it. Their product is not rounded. Only
+            `s`, `beyond_2s`, `near` and `log` allow for it.
     """
 
-    def __init__(self, x: Array, y: Array, difference: Array | None = None) -> None:
+    def __init__(
+        self,
+        x: Array,
+        y: Array,
+        difference: Array | None = None,
+        scale: tuple[Array, Array] | None = None,
+    ) -> None:
         self.x, self.y, self.difference = x, y, difference
-        info = jnp.finfo(x.dtype)
+        info, width = jnp.finfo(x.dtype), jnp.finfo(x.dtype).nmant
         x_bits, y_bits = extended_bits(abs(x)), extended_bits(abs(y))
-        # A float's bits are nearly its log₂ in fixed point. Halving them prevents overflow.
-        halved = (x_bits >> 1) - (y_bits >> 1)
-        self.octaves = (halved + (1 << info.nmant - 2)) >> (info.nmant - 1)
+        bottom = (y_bits & ((1 << width) - 1)) | ((info.maxexp - 2) << width)
+        # A float's bits are nearly its log₂ in fixed point. Quarters of them cannot overflow.
+        quarters, rescale = (y_bits >> 2) - (1 << (width - 3)), y_bits - bottom
+        if scale is not None:
+            exponent, fraction = (
+                scale[1].astype(x_bits.dtype),
+                signed_bits(scale[0]) & ((1 << width) - 1),
+            )
+            quarters += (exponent << (width - 2)) + (fraction >> 2)
+            rescale += exponent << width
+        self.octaves = ((x_bits >> 2) - quarters) >> (width - 2)
         self.near = self.octaves == 0
-        bottom = (y_bits & ((1 << info.nmant) - 1)) | ((info.maxexp - 2) << info.nmant)
-        top = bottom + (x_bits - y_bits) - (self.octaves << info.nmant)
+        top = x_bits - rescale - (self.octaves << width)
         self.top, self.bottom = (lax.bitcast_convert_type(b, x.dtype) for b in (top, bottom))
-        self.s = self._quotient(self.top - self.bottom, self.top + self.bottom, x + y)
+        gap = self.top - self.bottom if scale is None else residual(self.top, scale[0], self.bottom)
+        self.s = self._quotient(gap, 2 * self.top - gap, x + y)
         square = self.s * self.s
         self.beyond_2s = 2 * self.s * square * _atanh_terms(square, 3, 9 if info.bits == 32 else 23)
 
@@ -112,7 +129,8 @@ class Ratio:
     @property
     def log(self) -> Array:
         """`log(x/y)`."""
-        return self.octaves.astype(self.s.dtype) * math.log(2) + (2 * self.s + self.beyond_2s)
+        octaves = self.octaves.astype(jnp.int32).astype(self.s.dtype)
+        return octaves * math.log(2) + (2 * self.s + self.beyond_2s)
 
     @property
     def excess(self) -> Array:

@@ -6,6 +6,7 @@ from jax import Array
 from divax.kernels.class_axis import ClassAxis
 from divax.kernels.projection import ProjectedRows
 from divax.kernels.rows import Rows
+from divax.kernels.setting import Setting
 from divax.kernels.tempered import TemperedRows
 from divax.kernels.top_k import TopKRows, coarsen
 
@@ -13,7 +14,11 @@ AnyRows = Rows | ProjectedRows | TemperedRows | TopKRows
 
 
 def resolve(
-    sides: tuple[AnyRows, ...], keep: Array | None, axis: ClassAxis, dtype: np.dtype
+    sides: tuple[AnyRows, ...],
+    keep: Array | None,
+    axis: ClassAxis,
+    dtype: np.dtype,
+    on_xla: bool = False,
 ) -> tuple[tuple[Rows, ...], ClassAxis]:
     """The rows to measure, and their class axis."""
 
@@ -26,5 +31,5 @@ def resolve(
     direct = tuple(x for x in projected if not isinstance(x, TopKRows))
     if len(direct) == len(sides):
         return direct, axis
-    coarse = coarsen(projected, keep, axis, dtype)
+    coarse = coarsen(projected, keep, Setting(axis, dtype, "xla" if on_xla else None))
     return coarse, ClassAxis(coarse[0].values.shape[-1])

@@ -31,9 +31,11 @@ class RowMeasure:
             `formula`, which costs more passes over the data.
         inline: Whether `formula` calls the user's code, which may close over traced values and
             so cannot go inside a primitive.
+        staged: Whether `formula` is too wide for one CPU kernel, and calls `fused` on its parts.
     """
 
     formula: Callable[..., Array]
     statistic: str | None = None
     gradients: tuple[Gradient, ...] = ()
     inline: bool = False
+    staged: bool = False

@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.logarithms import log_of_quotient
+from divax.kernels.ratio import Ratio
 from divax.kernels.series import exp_of_negative
 
 SUM_TOLERANCE = 0.02
@@ -142,19 +142,31 @@ class WeightRows:
 
     def top(self, axis: ClassAxis, dtype: np.dtype) -> Array:
         """The largest weight of each row; or a negative one or NaN, whose bits are larger."""
-        bits = dw.bits_of(self.parts(dtype)[0])
-        negative_zero = dtype.type(-0.0).view(bits.dtype)
-        return lax.bitcast_convert_type(axis.max(jnp.where(bits == negative_zero, 0, bits)), dtype)
+        values = self.parts(dtype)[0]
+        largest = lax.bitcast_convert_type(axis.max(dw.signed_bits(values)), dtype)
+        signed = axis.max(dw.bits_of(values))
+        negative = signed > dtype.type(-0.0).view(signed.dtype)
+        return jnp.where(negative, lax.bitcast_convert_type(signed, dtype), largest)
 
     def support(self, top: Array, axis: ClassAxis) -> Array:
         """The classes with some weight. A float comparison could take a subnormal for 0."""
         return dw.signed_bits(self.parts(top.dtype)[0]) > 0
 
+    def scaled(self, top: Array) -> tuple[Array, Array, Array | int]:
+        """The weights and `top` times `2**k`, which is exact; and k, which brings `top` near 1."""
+        values = self.parts(top.dtype)[0]
+        if self.normalised:
+            return values, top, 0
+        mantissa, exponent = dw.split_exponent(top)
+        # A product would flush subnormals, which matter only beside a tiny top.
+        product = values * dw.power_of_two(-exponent, top.dtype)
+        scaled = jnp.where(abs(exponent) < 60, product, dw.times_power_of_two(values, -exponent))
+        return scaled, mantissa, -exponent
+
     def weight(self, top: Array, axis: ClassAxis) -> Array:
         """The weights."""
-        values, (mantissa, exponent) = self.parts(top.dtype)[0], dw.split_exponent(top)
-        weight = dw.times_power_of_two(values, -exponent) * (1 / mantissa)
-        return jnp.where(dw.bits_of(values) == dw.bits_of(top), 1, weight)
+        values, top, _ = self.scaled(top)
+        return jnp.where(values == top, 1, values * (1 / top))
 
     def lost_log(self, dtype: np.dtype) -> Array | None:
         """What rounding took off the logarithms of `parts`."""
@@ -164,7 +176,7 @@ class WeightRows:
     def log_weight(self, top: Array, axis: ClassAxis) -> Array:
         """Their logarithms on the support."""
         values, error = self.parts(top.dtype)
-        logs = log_of_quotient(values, top)
+        logs = Ratio(values, top).log
         if error is None:
             return logs
         top_error = axis.max(jnp.where(dw.bits_of(values) == dw.bits_of(top), error, -jnp.inf))

@@ -71,12 +71,19 @@ def _quotient_jvp(
     return result, (tangents[0] - result * tangents[1]) / primals[1]
 
 
-def kl_terms(p: Array, q: Array, log_ratio: Array, common: Array) -> tuple[Array, Array]:
+def is_near(log_ratio: Array) -> Array:
+    """Where `kl_terms` uses its series. False for NaN."""
+    return abs(log_ratio) < _KL_SERIES_RADIUS
+
+
+def kl_terms(
+    p: Array, q: Array, log_ratio: Array, common: Array, near: Array | None = None
+) -> tuple[Array, Array]:
     """`p log(p/q) - p + q`, which is never negative, and `p - q`.
 
     `log_ratio` is 0 outside `common`, the classes that are in both supports.
     """
-    near = common & (abs(log_ratio) < _KL_SERIES_RADIUS)
+    near = common & is_near(log_ratio) if near is None else near
     small = jnp.where(near, log_ratio, 0.0)
     if p.dtype == jnp.float32:
         curve = horner(small, _KL_MINIMAX)

@@ -24,11 +24,15 @@ Viewer = Callable[[Operands, tuple[str, ...] | None], View]
 
 @dataclass(frozen=True)
 class Setting:
-    """What the operations of one call share: the class axis, the dtype and the user's choice."""
+    """What the operations of one call share: the class axis, the dtype and the user's choice.
+
+    `staged` is the measure's own: see `RowMeasure`.
+    """
 
     axis: ClassAxis
     dtype: np.dtype
     implementation: str | None = None
+    staged: bool = False
 
     def kernel(self, operands: Operands, target: Target) -> Kernel | None:
         """The accelerator's kernel that serves these operands, if one does."""
@@ -40,6 +44,12 @@ class Setting:
         self, function: Callable[[Tree, Viewer], list[Array]], tree: Tree, target: Target
     ) -> list[Array]:
         """`function(tree, viewer)` by the fastest route, for a function of each row by itself."""
+
+        def on_xla(part: Tree) -> list[Array]:
+            return function(part, lambda operands, needs: self._view(operands, target, needs))
+
+        if self.staged:
+            return on_xla(tree)
         reason = obstacle("cpu", target, self.axis)
         if reason is None and self.implementation in (None, "cpu"):
             structure: Any
@@ -52,10 +62,6 @@ class Setting:
                 reason = str(error)
         if self.implementation == "cpu":
             refuse("cpu", reason)
-
-        def on_xla(part: Tree) -> list[Array]:
-            return function(part, lambda operands, needs: self._view(operands, target, needs))
-
         if obstacle("cpu", target, self.axis) is None and self.implementation != "gpu":
             return in_blocks(on_xla, tree, self.axis.size)
         return on_xla(tree)
@@ -63,7 +69,7 @@ class Setting:
     def _generated_view(self, operands: Operands, needs: tuple[str, ...] | None) -> View:
         # The generated code rounds both sides alike, so equal inputs need no test of their own.
         known = {"identical": jnp.zeros((1, 1), bool)} if len(operands.rows) == 2 else {}
-        return view_of(operands.rows, self.axis, self.dtype, known)
+        return view_of(operands.rows, replace(self.axis, branches=True), self.dtype, known)
 
     def _view(self, operands: Operands, target: Target, needs: tuple[str, ...] | None) -> View:
         """The view on XLA, with what a kernel can supply."""

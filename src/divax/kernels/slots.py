@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax.kernels.class_axis import ClassAxis
+from divax.kernels.fusion import fused
 from divax.kernels.rows import SUM_TOLERANCE
 
 # Up to this many slots, comparing every pair of them takes the place of a sort.
-_FEW_SLOTS = 32
+_FEW_SLOTS = 64
 # Indices are int32, so this bounds a class count that nobody has given.
 _MOST_CLASSES = 2**31
 # The relative rounding of a log-probability that has ever been stored as bfloat16.
@@ -73,13 +74,19 @@ def distinct_slots(log_probs: Array, indices: Array) -> Slots:
     return slots
 
 
+def _earlier_twins(*arrays: Array) -> list[Array]:
+    """For one slot against all: 0 if no earlier one has its class, 1 if they agree, else 2."""
+    own_slot, own_index, own_log_prob, slots, indices, log_probs = arrays
+    same = (slots < own_slot) & (indices == own_index)
+    code = jnp.where(same, jnp.where(log_probs == own_log_prob, 1, 2), 0)
+    return [jnp.max(code.astype(jnp.int32), axis=-1, keepdims=True).astype(log_probs.dtype)]
+
+
 def _by_pairs(log_probs: Array, indices: Array) -> Slots:
-    slot = ClassAxis(indices.shape[-1]).index(indices.ndim)
-    same = (slot[..., :, None] < slot[..., None, :]) & (
-        indices[..., :, None] == indices[..., None, :]
-    )
-    differs = same & (log_probs[..., :, None] != log_probs[..., None, :])
-    return _emptied(log_probs, indices, same.any(axis=-2), differs.any(axis=-2))
+    arrays = ClassAxis(indices.shape[-1]).index(indices.ndim), indices, lax.stop_gradient(log_probs)
+    each, against = [x[..., :, None] for x in arrays], [x[..., None, :] for x in arrays]
+    twins = fused(_earlier_twins, *each, *against)[0][..., 0]
+    return _emptied(log_probs, indices, twins > 0, twins > 1)
 
 
 def _by_sorting(log_probs: Array, indices: Array) -> Slots:

@@ -1,6 +1,7 @@
 """Reduces a pair to k listed classes and one bucket for all the others."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from jax import Array, lax
 from divax.kernels import double_word as dw
 from divax.kernels.buckets import coarsened, finite_rows, joined, remaining_mass
 from divax.kernels.class_axis import ClassAxis
+from divax.kernels.fusion import fused
 from divax.kernels.logarithms import log
 from divax.kernels.poison import poison
 from divax.kernels.roles import Features
 from divax.kernels.rows import SUM_TOLERANCE, Rows, is_masked_out
 from divax.kernels.series import with_value
+from divax.kernels.setting import Setting
 from divax.kernels.slots import Slots, distinct_slots
 
 
@@ -70,29 +73,40 @@ def _at_least_hidden(
     return jnp.where(raised, least, log_tail), jnp.where(raised, 0, low)
 
 
+def _teacher(
+    classes: int | None, slots: Slots, log_tail: Array | None, keep: Array | None
+) -> list[Array]:
+    """1 if a row is valid; its log-probabilities; and its tail as `_inferred_tail` gives one."""
+    log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
+    invalid = slots.conflicting | slots.out_of_range(classes) | slots.misses_one(log_tail)
+    if log_tail is None:
+        invalid |= slots.leaves_too_much(classes)
+        tail = _inferred_tail(log_probs)
+    else:
+        log_tail = log_tail if keep is None else jnp.where(keep, log_tail, -1)
+        tail = jnp.exp(log_tail), log_tail, jnp.zeros_like(log_tail)
+    valid = ~invalid if keep is None else ~(invalid & keep)
+    return [valid.astype(log_probs.dtype), log_probs, *tail]
+
+
 def coarsen(
-    sides: tuple[Rows | TopKRows, ...], keep: Array | None, axis: ClassAxis, dtype: np.dtype
+    sides: tuple[Rows | TopKRows, ...], keep: Array | None, setting: Setting
 ) -> tuple[Rows, ...]:
     """`sides`, of which one is `TopKRows`, over k + 1 classes."""
-    (top_k,) = (side for side in sides if isinstance(side, TopKRows))
+    (top_k,), axis = (side for side in sides if isinstance(side, TopKRows)), setting.axis
     others = [side for side in sides if not isinstance(side, TopKRows)]
     # Checked here because only `axis` knows the whole count when the classes are sharded.
     classes = top_k.class_count(axis.total_size if others else None)
-    slots, given = top_k.slots(dtype), top_k.log_probs.array
-    indices = slots.indices
-    log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
-    invalid = slots.conflicting | slots.out_of_range(classes) | slots.misses_one(top_k.log_tail)
-    if top_k.log_tail is None:
-        invalid |= slots.leaves_too_much(classes)
-        tail, log_tail, tail_low = _inferred_tail(log_probs)
-    else:
-        log_tail = top_k.log_tail if keep is None else jnp.where(keep, top_k.log_tail, -1)
-        tail_low = jnp.zeros_like(log_probs[..., :1])
+    slots, given = top_k.slots(setting.dtype), top_k.log_probs.array
+    of_list = replace(setting, axis=ClassAxis(given.shape[-1]))
+    valid, log_probs, tail, log_tail, tail_low = fused(
+        functools.partial(_teacher, classes), slots, top_k.log_tail, keep, setting=of_list
+    )
 
     coarse = None
     if others:
-        partner = joined(log_probs, log_tail)
-        coarse, log_bucket = coarsened(others[0], keep, indices, partner, axis, dtype)
+        partner = log_probs, log_tail
+        coarse, log_bucket = coarsened(others[0], keep, slots.indices, partner, setting)
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
             rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
@@ -104,7 +118,7 @@ def coarsen(
                     log_tail, tail_low, log_bucket, log_probs, given.dtype
                 )
     listed = finite_rows(
-        poison(joined(log_probs, log_tail), ~invalid if keep is None else ~(invalid & keep)),
+        poison(joined(log_probs, log_tail), valid > 0),
         joined(jnp.zeros_like(log_probs), tail_low),
     )
     return tuple(listed if side is top_k or coarse is None else coarse for side in sides)

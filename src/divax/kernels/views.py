@@ -16,9 +16,10 @@ from jax import Array, lax
 
 from divax.kernels import double_word as dw
 from divax.kernels.class_axis import ClassAxis
-from divax.kernels.logarithms import log1p, log_of_quotient
+from divax.kernels.logarithms import log1p
+from divax.kernels.ratio import Ratio
 from divax.kernels.rows import ExactLog, LabelRows, LogitRows, Rows, WeightRows, is_masked_out
-from divax.kernels.series import exp_of_negative, kl_terms
+from divax.kernels.series import exp_of_negative, is_near, kl_terms
 
 # The per-row quantities behind `Pair.log_ratio`, besides the normalisers.
 LOG_RATIO_NEEDS = ("drift", "identical")
@@ -143,31 +144,21 @@ class Pair:
         return self.p.valid & self.q.valid
 
     @cached_property
+    def _gap(self) -> dw.DoubleWord:
+        """The difference of the log-weights. Its low word is NaN where either is -inf."""
+        return dw.two_sum(self.p.exact_log.hi, -self.q.exact_log.hi)
+
+    @cached_property
     def _raw_log_ratio(self) -> Array:
         """`rough_log_ratio`, with NaN off the common support."""
-        if isinstance(self.p.rows, WeightRows) and isinstance(self.q.rows, WeightRows):
-            return self._log_ratio_of_weights(self.p.rows, self.q.rows)
         p, q = self.p.exact_log, self.q.exact_log
         origin = dw.two_sum(p.origin, -q.origin)
         shift = dw.two_sum(origin.hi, self.p.log_sum - self.q.log_sum)
-        gap = dw.two_sum(p.hi, -q.hi)  # Its low word is NaN where either is -inf.
+        gap = self._gap
         low = gap.lo - (origin.lo + shift.lo)
         low = low if p.lo is None else low + p.lo
         low = low if q.lo is None else low - q.lo
         return (gap.hi - shift.hi) + low
-
-    def _log_ratio_of_weights(self, p: WeightRows, q: WeightRows) -> Array:
-        """log(x / cy) with c = Σx / Σy. It needs no two-float logarithm, as x - cy is exact."""
-        (p_top, p_exponent), (q_top, q_exponent) = map(dw.split_exponent, (self.p.top, self.q.top))
-        mantissa, exponent = dw.split_exponent(
-            (p_top / q_top) * jnp.exp(self.p.log_sum - self.q.log_sum)
-        )
-        scale = mantissa, exponent + (p_exponent - q_exponent)
-        ratio = log_of_quotient(p.parts(self.dtype)[0], q.parts(self.dtype)[0], scale)
-        p_lost, q_lost = p.lost_log(self.dtype), q.lost_log(self.dtype)
-        if p_lost is not None or q_lost is not None:
-            ratio += (0 if p_lost is None else p_lost) - (0 if q_lost is None else q_lost)
-        return jnp.where(self.p.support & self.q.support, ratio, jnp.nan)
 
     @cached_property
     def common(self) -> Array:
@@ -198,13 +189,23 @@ class Pair:
         return jnp.where(self.common & ~self.identical, self._raw_log_ratio, 0)
 
     @cached_property
+    def near(self) -> Array:
+        """The classes whose term of KL comes from a series."""
+        return is_near(self._raw_log_ratio)
+
+    @cached_property
     def _kl_terms(self) -> tuple[Array, Array]:
-        return kl_terms(self.p.prob, self.q.prob, self.rough_log_ratio, self.common)
+        return kl_terms(self.p.prob, self.q.prob, self.rough_log_ratio, self.common, self.near)
+
+    @cached_property
+    def rough_difference(self) -> Array:
+        """`p - q` at `rough_log_ratio`, with no cancellation."""
+        return self._kl_terms[1]
 
     @cached_property
     def _kl_sums(self) -> tuple[Array, Array]:
         """The sums of `kl_terms`."""
-        return self.axis.sum_both(*self._kl_terms)
+        return self.axis.sum_both(self._kl_terms[0], self.rough_difference)
 
     @cached_property
     def drift(self) -> Array:
@@ -219,13 +220,14 @@ class Pair:
     @cached_property
     def difference(self) -> Array:
         """`p - q`, with no cancellation."""
-        return self._kl_terms[1] - self.drift * self.p.prob
+        return self.rough_difference - self.drift * self.p.prob
 
     @cached_property
     def kl_term(self) -> Array:
         """`p log(p/q) - p + q` on the common support, with no cancellation."""
-        term, difference = self._kl_terms
-        return term - self.drift * (difference - self.drift / 2 * self.p.prob)
+        return self._kl_terms[0] - self.drift * (
+            self.rough_difference - self.drift / 2 * self.p.prob
+        )
 
     @cached_property
     def finite_kl(self) -> Array:
@@ -236,6 +238,8 @@ class Pair:
     @cached_property
     def kl_divergence(self) -> Array:
         """KL(P‖Q)."""
+        if type(self) is Pair and "unsupported" not in vars(self):
+            self.unsupported = self.axis.any(self._gap.hi == jnp.inf)  # The log-ratio has this.
         return self.finite_kl + jnp.where(self.unsupported, jnp.inf, 0)
 
     @cached_property
@@ -262,6 +266,70 @@ class Pair:
         return self.axis.sum(jnp.where(self.p.dominant, 0, self.p.prob * self.rough_log_ratio))
 
 
+class _WeightPair(Pair):
+    """Two rows of weights x and y. With c = Σx / Σy, p - q is (x - cy) / Σx and p/q is x / cy.
+
+    x - cy is exact, so nothing needs a two-float logarithm. The rounding of c is the drift.
+    """
+
+    def _rows(self) -> tuple[WeightRows, WeightRows]:
+        assert isinstance(self.p.rows, WeightRows)
+        assert isinstance(self.q.rows, WeightRows)
+        return self.p.rows, self.q.rows
+
+    @cached_property
+    def _scale(self) -> tuple[Array, Array]:
+        """The factor c as `dw.split_exponent` would give it. It may be beyond the floats."""
+        (p_top, p_exponent), (q_top, q_exponent) = map(dw.split_exponent, (self.p.top, self.q.top))
+        within = (p_top / q_top) * jnp.exp(self.p.log_sum - self.q.log_sum)
+        mantissa, exponent = dw.split_exponent(jnp.where(self.identical, 1, within))
+        return mantissa, exponent + (p_exponent - q_exponent)
+
+    @cached_property
+    def _ratio(self) -> Ratio:
+        x, y = (rows.parts(self.dtype)[0] for rows in self._rows())
+        return Ratio(x, y, scale=self._scale)
+
+    @cached_property
+    def _lost_log_ratio(self) -> Array | None:
+        p, q = (rows.lost_log(self.dtype) for rows in self._rows())
+        return p if q is None else -q if p is None else p - q
+
+    @cached_property
+    def common(self) -> Array:
+        return self.p.support & self.q.support
+
+    @cached_property
+    def rough_log_ratio(self) -> Array:
+        ratio, lost = self._ratio.log, self._lost_log_ratio
+        return jnp.where(self.common, ratio if lost is None else ratio + lost, 0)
+
+    @cached_property
+    def near(self) -> Array:
+        return self.common & is_near(self.rough_log_ratio)
+
+    @cached_property
+    def rough_difference(self) -> Array:
+        p, q = self._rows()
+        (x, p_top, p_shift), (y, _, q_shift) = p.scaled(self.p.top), q.scaled(self.q.top)
+        mantissa, exponent = self._scale
+        gap = dw.residual(
+            x, mantissa * dw.power_of_two(exponent + p_shift - q_shift, self.dtype), y
+        )
+        if self._lost_log_ratio is not None:
+            gap += jnp.where(self.common, x * self._lost_log_ratio, 0)
+        return gap * (self.p.top_prob / p_top)
+
+    @cached_property
+    def _kl_terms(self) -> tuple[Array, Array]:
+        p, difference, ratio = self.p.prob, self.rough_difference, self._ratio
+        # In the same octave, log(p/q) = 2s + ... for s = (p - q)/(p + q), and 2s cancels on paper.
+        s = ratio.s if self._lost_log_ratio is None else ratio.s + self._lost_log_ratio / 2
+        near = difference * s + p * ratio.beyond_2s
+        far = p * self.rough_log_ratio - difference
+        return jnp.where(self.common & ratio.near, near, far), difference
+
+
 class _HardLabelPair(Pair):
     """A pair whose P is one-hot. Nothing can cancel, so the series are skipped."""
 
@@ -279,6 +347,10 @@ class _HardLabelPair(Pair):
 
     @cached_property
     def difference(self) -> Array:
+        return self.rough_difference
+
+    @cached_property
+    def rough_difference(self) -> Array:
         missing = jnp.where(self.q.dominant, -jnp.expm1(-self.q.log_sum), 1 - self.q.prob)
         return jnp.where(self.p.support, missing, -self.q.prob)
 
@@ -331,8 +403,12 @@ def view_of(
     view: View = sides[0]
     if len(sides) == 2:
         kind = Pair
+        # Where the view is differentiated, its quantities come from those that have tangents.
+        fixed = "q.log_weight" not in known
+        if fixed and all(isinstance(each, WeightRows) for each in rows):
+            kind = _WeightPair
         if isinstance(rows[0], LabelRows) and rows[0].option is None:
-            picks = isinstance(rows[1], LogitRows) and "q.log_weight" not in known
+            picks = fixed and isinstance(rows[1], LogitRows)
             kind = _PickedLabelPair if picks else _HardLabelPair
         view = kind(*sides)
     for name, quantity in known.items():

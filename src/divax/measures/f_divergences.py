@@ -10,8 +10,8 @@ from divax.distributions.form import Numbers
 from divax.kernels.class_axis import AxisName, ClassAxis
 from divax.kernels.gradients import renormalised
 from divax.kernels.row_measure import Gradient, RowMeasure
-from divax.kernels.series import finite_exp, quotient, safe_exp, safe_sqrt
-from divax.kernels.views import Pair
+from divax.kernels.series import decay, finite_exp, quotient, safe_exp, safe_sqrt
+from divax.kernels.views import LOG_RATIO_NEEDS, Pair, Side
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
 from divax.measures.evaluate import evaluate
 from divax.measures.terms import Ordered, at_least_zero, ordered
@@ -22,25 +22,63 @@ def _drift(order: Ordered, gap: Array, axis: ClassAxis) -> Array:
     return axis.sum(lax.stop_gradient(jnp.where(order.p_larger, gap, -gap)))
 
 
-def _hellinger_sums(pair: Pair) -> tuple[Ordered, Array, Array]:
-    """The classes in order; ½ Σ (√p - √q)²; and the overlap Σ √(pq), which is 1 less that."""
-    order = ordered(pair, power=0.5)
-    root_gap = order.larger * order.shortfall
-    total, overlap = pair.axis.sum_both(root_gap * order.shortfall, order.larger * order.ratio)
-    drift = _drift(order, root_gap * (1 + order.ratio), pair.axis)
-    return order, at_least_zero((total - drift * drift / 4) / 2), overlap
+def _by_overlap(distance: Array, overlap: Array) -> Array:
+    """`distance`, which equals `1 - overlap`: each is accurate when it is small."""
+    return jnp.where(distance < 0.5, distance, 1 - overlap)
+
+
+def _root(side: Side) -> Array:
+    """√p, also where p underflows. The value can do without that, but the gradient cannot."""
+    small = side.prob < 1e-30
+    by_logs = jnp.where(small & side.support, decay(-side.log_prob / 2)[0], 0)
+    return jnp.where(small, by_logs, safe_sqrt(side.prob))
+
+
+def _root_gap(pair: Pair, p: Array, q: Array) -> Array:
+    """√p - √q from those roots, as (p - q) / (√p + √q), which does not cancel."""
+    return quotient(pair.rough_difference, p + q + jnp.finfo(pair.dtype).tiny)
+
+
+def _hellinger_sums(pair: Pair) -> tuple[Array, Array]:
+    """½ Σ (√p - √q)², and the overlap Σ √(pq), which is 1 less that."""
+    p, q = safe_sqrt(pair.p.prob), safe_sqrt(pair.q.prob)
+    gap = _root_gap(pair, p, q)
+    total, overlap = pair.axis.sum_both(gap * gap, p * q)
+    return at_least_zero((total - pair.drift**2 / 4) / 2), overlap
 
 
 def _squared_hellinger(pair: Pair) -> Array:
-    _, distance, overlap = _hellinger_sums(pair)
-    return jnp.where(distance < 0.5, distance, 1 - overlap)  # Each is accurate when it is small.
+    return _by_overlap(*_hellinger_sums(pair))
+
+
+def _hellinger_gradient(in_p: bool, pair: Pair) -> Array:
+    """A term's slope in q is (√q - √p) / 2√q. Far apart, its constant ½ would only cancel."""
+    side, p, q = pair.p if in_p else pair.q, _root(pair.p), _root(pair.q)
+    gap = _root_gap(pair, p, q)
+    own, other, lead = (p, q, gap / 2) if in_p else (q, p, -gap / 2)
+    divisor = jnp.where(side.support, own, 1)
+    gradients = [renormalised(side, x * own, quotient(x, divisor)) for x in (lead, -other / 2)]
+    gradient = jnp.where(_hellinger_sums(pair)[0] < 0.5, *gradients)
+    # At a probability of 0 the slope is infinite, and is taken as 0.
+    return jnp.where(side.support, gradient, 0) if side.rows.linear else gradient
+
+
+def _total_variation_sums(pair: Pair) -> tuple[Array, Array]:
+    overlap = jnp.where(pair.difference > 0, pair.q.prob, pair.p.prob)
+    total, overlap = pair.axis.sum_both(abs(pair.difference), overlap)
+    return total / 2, overlap
 
 
 def _total_variation(pair: Pair) -> Array:
-    sign = lax.stop_gradient(jnp.sign(pair.difference))  # Unlike abs, it gives slope 0 at 0.
-    overlap = jnp.where(sign > 0, pair.q.prob, pair.p.prob)
-    distance, overlap = pair.axis.sum_both(sign * pair.difference / 2, overlap)
-    return jnp.where(distance < 0.5, distance, 1 - overlap)
+    return _by_overlap(*_total_variation_sums(pair))
+
+
+def _total_variation_gradient(in_p: bool, pair: Pair) -> Array:
+    """A term's slope is ±½. Less ½, it is 0 for the larger side, so disjoint mass cannot cancel."""
+    side, sign = pair.p if in_p else pair.q, lax.stop_gradient(jnp.sign(pair.difference))
+    slope = ((sign if in_p else -sign) - 1) / 2
+    gradient = renormalised(side, side.prob * slope, slope)
+    return jnp.where(_total_variation_sums(pair)[0] > 0, gradient, 0)
 
 
 def _lead(pair: Pair, order: Ordered, exp: Callable[[Array], Array]) -> Array:
@@ -72,20 +110,18 @@ def _chi_squared_gradient(in_p: bool, pair: Pair) -> Array:
     return renormalised(side, moment, factor * jnp.where(above, growth, 1))
 
 
-_HELLINGER = Measure("hellinger_distance", (RowMeasure(_squared_hellinger),), finish=safe_sqrt)
-_TOTAL_VARIATION = Measure("total_variation", (RowMeasure(_total_variation),))
-_CHI_SQUARED = Measure(
-    "chi_squared_divergence",
-    (
-        RowMeasure(
-            _chi_squared,
-            gradients=tuple(
-                Gradient(functools.partial(_chi_squared_gradient, x), ("identical",))
-                for x in (True, False)
-            ),
-        ),
-    ),
+def _rows(
+    formula: Callable[[Pair], Array], gradient: Callable[[bool, Pair], Array]
+) -> tuple[RowMeasure]:
+    in_each = (Gradient(functools.partial(gradient, x), LOG_RATIO_NEEDS) for x in (True, False))
+    return (RowMeasure(formula, gradients=tuple(in_each)),)
+
+
+_HELLINGER = Measure(
+    "hellinger_distance", _rows(_squared_hellinger, _hellinger_gradient), finish=safe_sqrt
 )
+_TOTAL_VARIATION = Measure("total_variation", _rows(_total_variation, _total_variation_gradient))
+_CHI_SQUARED = Measure("chi_squared_divergence", _rows(_chi_squared, _chi_squared_gradient))
 
 
 def hellinger_distance(

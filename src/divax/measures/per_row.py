@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from divax.distributions.categorical import Categorical
 from divax.distributions.layout import Layout
-from divax.distributions.parametric import Parametric
+from divax.distributions.parametric import Beta, Parametric
 from divax.kernels.class_axis import ClassAxis, long_sum
 from divax.kernels.engine import Evaluation
+from divax.kernels.fusion import fused
 from divax.kernels.logarithms import log
 from divax.kernels.operands import Operands
 from divax.kernels.poison import poison
@@ -81,11 +83,13 @@ def categorical_values(
     settings: RowSettings,
 ) -> list[Array]:
     """One value a row. If the call reduces, they come as parts of the sum or the mean."""
+    on_xla = options.implementation == "xla"
 
     def on_block(inputs: _Inputs, real: Array | None, axis: ClassAxis) -> list[Array]:
         sides, settings = inputs[0], inputs[1].in_kept_rows(real)
-        rows, axis = resolve(sides, settings.keep, axis, layout.dtype)
-        evaluation = Evaluation(Setting(axis, layout.dtype, options.implementation), measure.rows)
+        rows, axis = resolve(sides, settings.keep, axis, layout.dtype, on_xla)
+        setting = Setting(axis, layout.dtype, options.implementation, measure.rows[0].staged)
+        evaluation = Evaluation(setting, measure.rows)
         operands = Operands(rows, settings.keep, settings.for_formula(measure))
         if settings.divisor is None:
             return [settings.finish(measure, value) for value in evaluation(operands)]
@@ -111,12 +115,31 @@ def parametric_values(
     options: Options,
     settings: RowSettings,
 ) -> list[Array]:
-    """One value a row."""
-    settings = settings.in_kept_rows()
+    """One value a row; or if the call reduces, the sum or the mean."""
+    settings, formula = settings.in_kept_rows(), measure.closed_forms[type(forms[0])]
     arranged = [form.arranged(layout, settings.keep) for form in forms]
-    parameters = [x[..., 0] for x in settings.for_formula(measure)]
-    values = measure.closed_forms[type(forms[0])](*arranged, *parameters)
-    rows = [settings.finish(measure, jnp.broadcast_to(x, layout.batch)[..., None]) for x in values]
-    if settings.divisor is None:
-        return rows
-    return [long_sum(x, keepdims=True) / settings.divisor for x in rows]
+    divisor, elementwise = settings.divisor, not any(forms[0].event_ranks.values())
+    per_row = jax.tree.map(lambda x: x[..., 0], settings._replace(divisor=None))
+
+    def finished(arranged: Sequence[Parametric], per_row: RowSettings) -> list[Array]:
+        values = formula(*arranged, *per_row.for_formula(measure))
+        return [per_row.finish(measure, value) for value in values]
+
+    def along_last_axis(*arguments: Any) -> list[Array]:
+        shape = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))
+        values = [jnp.broadcast_to(x, shape) for x in finished(*arguments)]
+        return values if divisor is None else [long_sum(x, -1, keepdims=True) for x in values]
+
+    # XLA on CPU does not vectorise these at every size. Beta's formulas are too long to compile.
+    if (
+        elementwise
+        and layout.batch
+        and options.implementation is None
+        and not isinstance(forms[0], Beta)
+    ):
+        values = fused(along_last_axis, arranged, per_row)
+    else:
+        values = [jnp.broadcast_to(x, layout.batch) for x in finished(arranged, per_row)]
+    if divisor is None:
+        return [x[..., None] for x in values]
+    return [long_sum(x) / divisor for x in values]

@@ -11,6 +11,8 @@ from divax.distributions.form import Form, Numbers
 from divax.distributions.parametric import Bernoulli, Beta, Dirichlet, MultivariateNormal, Normal
 from divax.kernels.class_axis import AxisName
 from divax.kernels.row_measure import Gradient, RowMeasure
+from divax.kernels.rows import LabelRows
+from divax.kernels.series import quotient
 from divax.kernels.views import LOG_RATIO_NEEDS, Pair, Side, View, sides_of
 from divax.measures import bernoulli, dirichlet, multivariate_normal, normal
 from divax.measures.definition import Distribution, Implementation, Measure, Options, Reduction
@@ -40,11 +42,24 @@ def _kl_gradient_in_p(pair: Pair) -> Array:
 
 
 def _gradient_in_q(pair: Pair) -> Array:
-    """Cross-entropy and KL differ by H(P), so they share this."""
+    """Cross-entropy and KL differ by H(P), so they share this: q - p, or over q, 1 - p/q."""
     if not pair.q.rows.linear:
         return -pair.difference
+    tiny = pair.q.prob < 1e-30
     ratio = jnp.minimum(pair.log_ratio, math.log(jnp.finfo(pair.dtype).max) - 1e-4)
-    return jnp.where(pair.p.support, -jnp.expm1(ratio), 1)
+    by_logs = jnp.where(pair.p.support, -jnp.expm1(ratio), 1)
+    return jnp.where(tiny, by_logs, -quotient(pair.difference, jnp.where(tiny, 1, pair.q.prob)))
+
+
+def _cross_entropy_gradient_in_q(pair: Pair) -> Array:
+    """The value needs no log-ratio, so where work can be skipped, only rows near P pay for one."""
+    hard = isinstance(pair.p.rows, LabelRows) and pair.p.rows.option is None
+    if hard or pair.q.rows.linear or not pair.axis.branches:
+        return _gradient_in_q(pair)
+    plain = pair.q.prob - pair.p.prob
+    near = pair.axis.sum(plain * plain) < 0.01 * pair.axis.sum(pair.p.prob * pair.p.prob)
+    exact = jnp.where(near, pair.rough_difference, 0)
+    return jnp.where(near, pair.axis.sum(exact) * pair.p.prob - exact, plain)
 
 
 ENTROPY = RowMeasure(
@@ -57,7 +72,7 @@ CROSS_ENTROPY = RowMeasure(
     statistic="cross_entropy",
     gradients=(
         Gradient(_cross_entropy_gradient_in_p, ("mean_q_log_weight", "tail_q_log_weight")),
-        Gradient(_gradient_in_q, LOG_RATIO_NEEDS),
+        Gradient(_cross_entropy_gradient_in_q, LOG_RATIO_NEEDS),
     ),
 )
 KL = RowMeasure(

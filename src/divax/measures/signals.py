@@ -13,7 +13,8 @@ from divax.distributions.host import indexes_of, with_indexes
 from divax.distributions.layout import Layout
 from divax.distributions.parametric import Parametric
 from divax.distributions.problems import Problem
-from divax.kernels.class_axis import AxisName
+from divax.kernels.class_axis import AxisName, long_sum
+from divax.kernels.fusion import fused
 from divax.kernels.poison import poison
 from divax.kernels.ratio import (
     Ratio,
@@ -76,10 +77,13 @@ def _itakura_saito(x: Array, y: Array) -> Array:
 
 
 def _over_bins(term: Callable[[Array, Array], Array], x: _Signal, y: _Signal) -> list[Array]:
-    # An invalid bin spoils the sum, so that checking takes no pass of its own.
-    terms = term(x.power, y.power) + jnp.where(x.valid & y.valid, 0, x.power.dtype.type("nan"))
-    total = terms.sum(-1)
-    return [poison(total, ~jnp.isnan(total))]
+    def total(x: _Signal, y: _Signal) -> list[Array]:
+        # An invalid bin spoils the sum, so that checking takes no pass of its own.
+        spoilt = jnp.where(x.valid & y.valid, 0, x.power.dtype.type("nan"))
+        return [long_sum(term(x.power, y.power) + spoilt, -1, keepdims=True)]
+
+    sums = fused(total, x, y)[0][..., 0]
+    return [poison(sums, ~jnp.isnan(sums))]
 
 
 _GENERALIZED_KL = Measure(

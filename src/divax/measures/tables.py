@@ -208,7 +208,7 @@ def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
     table, p = _Dependence(shape, joint, for_gradient=True), _table(joint.prob, shape)
     row, column, whole = table.drifts
     log_ratio = jnp.where(table.has_constant, 0, table.result - ((row - whole) + column))
-    log_marginals = jnp.log(_positive(_across(p))) + jnp.log(_positive(_down(p)))
+    log_marginals = log(_positive(_across(p))) + log(_positive(_down(p)))
     pointwise = _with_derivatives(log_ratio, _table(joint.log_prob, shape) - log_marginals)
     return _gradient(shape, joint, table.weights / table.total, pointwise)
 
@@ -250,7 +250,7 @@ def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
 def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
     weights, _, rows = _weights(shape, joint)
     (surprise,) = fused(lambda weights: [_surprise(weights)], weights)
-    log_rows = jnp.log(_positive(_across(_table(joint.prob, shape))))
+    log_rows = log(_positive(_across(_table(joint.prob, shape))))
     pointwise = _with_derivatives(surprise, log_rows - _table(joint.log_prob, shape))
     return _gradient(shape, joint, weights / _down(rows), pointwise)
 
@@ -264,7 +264,7 @@ _GRADIENTS: dict[_Formula, _Formula] = {
 @functools.cache
 def _measure_of(formula: _Formula, shape: _Shape) -> Measure:
     gradient = Gradient(functools.partial(_GRADIENTS[formula], shape))
-    rows = RowMeasure(functools.partial(formula, shape), gradients=(gradient,))
+    rows = RowMeasure(functools.partial(formula, shape), gradients=(gradient,), staged=True)
     return Measure(formula.__name__[1:], (rows,))
 
 

@@ -27,13 +27,13 @@ class Ordered(NamedTuple):
     shortfall: Array
 
 
-def ordered(pair: Pair, power: float = 1) -> Ordered:
-    """Orders each class by `rough_log_ratio`. `ratio` is raised to `power`."""
+def ordered(pair: Pair) -> Ordered:
+    """Orders each class by `rough_log_ratio`."""
     log_ratio = pair.rough_log_ratio
     p_larger = jnp.where(pair.common, log_ratio >= 0, pair.p.support)
     larger = jnp.where(p_larger, pair.p.prob, pair.q.prob)
     gap = jnp.where(p_larger, log_ratio, -log_ratio)
-    ratio, shortfall = decay(gap * power)
+    ratio, shortfall = decay(gap)
     ratio, shortfall = jnp.where(pair.common, ratio, 0), jnp.where(pair.common, shortfall, 1)
     return Ordered(p_larger, larger, gap, ratio, shortfall)
 

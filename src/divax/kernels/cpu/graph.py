@@ -177,6 +177,8 @@ class Graph:
     def _simplified_select(self, condition: Node, yes: Node, no: Node) -> Node | None:
         if condition.op == "constant" or yes is no:
             return no if condition.equals(False) else yes
+        if condition.op == "eq" and no.op == "sqrt" and no.args[0] is condition.args[0]:
+            return no if yes.equals(0) and condition.args[1].equals(0) else None
         if condition.op == "not":
             return self.apply("select", condition.args[0], no, yes)
         if yes.op == "select" and yes.args[0] is condition:

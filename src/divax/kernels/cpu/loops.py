@@ -168,6 +168,8 @@ class _Writer:
     def _combine(self, node: Node, dtype: np.dtype, old: str, new: str) -> str:
         """A maximum passes NaN by, unlike XLA's, which takes three instructions."""
         code = self.code
+        if node.op == "reduce_max" and dtype.kind != "f":
+            return code.apply("max", dtype, old, new)
         if node.op == "reduce_max":
             return code.apply("select", dtype, code.apply("gt", dtype, new, old), new, old)
         return code.apply("add" if node.op == "reduce_sum" else "or", dtype, old, new)

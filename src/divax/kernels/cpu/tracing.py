@@ -137,6 +137,8 @@ class _Tracer:
                 return [
                     self._reduce(name, args[0], math.prod(shape[i] for i in parameters["axes"]))
                 ]
+            if name in ("max", "min") and dtype.kind in "iu":
+                return [apply(name, *args)]
             if name in ("max", "min"):
                 return [self._extreme("gt" if name == "max" else "lt", *args)]
             if name == "round" and parameters["rounding_method"].name == "TO_NEAREST_EVEN":

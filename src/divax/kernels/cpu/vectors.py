@@ -147,6 +147,11 @@ class Vectors:
         if op == "abs" and not floating:
             negative = self.apply("lt", dtype, args[0], "zeroinitializer")
             return self.apply("select", dtype, negative, self.apply("neg", dtype, *args), *args)
+        if op in ("max", "min"):  # Of integers.
+            name = (
+                f"llvm.{'s' if dtype.kind == 'i' else 'u'}{op}.v{self.lanes}i{8 * dtype.itemsize}"
+            )
+            return self.call(kind, name, *((kind, x) for x in args))
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.v{self.lanes}f{8 * dtype.itemsize}"
             return self.call(kind, name, *((kind, x) for x in args))
