@@ -13,10 +13,11 @@ from divax.distributions.categorical import Categorical
 from divax.distributions.form import Form
 from divax.distributions.layout import Layout, Shape, with_rank
 from divax.distributions.problems import Problem
+from divax.kernels.fusion import fused
 from divax.kernels.ratio import exponent_of, is_from_zero_to, is_positive, ldexp
 from divax.kernels.rows import BinaryRows, LogitRows, Rows
 from divax.kernels.saturation import saturating
-from divax.kernels.triangular import cholesky, diagonal
+from divax.kernels.triangular import cholesky, diagonal, flattened
 
 
 class Parametric(Form, ABC):
@@ -214,8 +215,13 @@ class MultivariateNormal(Parametric):
     def _is_factor(self) -> Array:
         matrix = self.scale_tril
         lower = with_rank(jnp.tri(matrix.shape[-1], dtype=bool), matrix.ndim)
-        fits = jnp.where(lower, jnp.isfinite(matrix), matrix == 0)
-        return fits.all((-2, -1)) & is_positive(diagonal(matrix)).all(-1)
+
+        def misfits(matrix: Array, lower: Array) -> list[Array]:
+            fits = jnp.where(lower, jnp.isfinite(matrix), matrix == 0)
+            return [jnp.any(~fits, -1, keepdims=True).astype(matrix.dtype)]
+
+        (wrong,) = fused(misfits, flattened(lax.stop_gradient(matrix)), flattened(lower))
+        return (wrong[..., 0] == 0) & is_positive(diagonal(matrix)).all(-1)
 
     def _is_lopsided(self) -> Array:
         matrix, _ = self._balanced()

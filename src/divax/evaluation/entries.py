@@ -12,6 +12,7 @@ from jax import Array, lax
 from divax.distributions.categorical import Counts, Probabilities
 from divax.distributions.form import Form
 from divax.evaluation.shortcuts import Shortcut, gradients_of, tangent_of
+from divax.kernels.fusion import fused
 from divax.kernels.saturation import saturating
 
 Tree = TypeVar("Tree")
@@ -93,7 +94,16 @@ def _over_chosen(
 
     The last step repeats the last entry, with `is_new` false, to fill its arrays.
     """
-    size = min(size, chosen.size)
+    # Usually no entry is chosen, and seeing that is much quicker than numbering them.
+    (counts,) = fused(lambda x: [jnp.sum(x, -1, jnp.float32, keepdims=True)], chosen)
+    fold = functools.partial(_fold, chosen, min(size, chosen.size), step)
+    result: Tree = lax.cond(jnp.max(counts) > 0, fold, lambda state: state, start)
+    return result
+
+
+def _fold(
+    chosen: Array, size: int, step: Callable[[Tree, Array, Array, Array], Tree], start: Tree
+) -> Tree:
     padded = jnp.pad(chosen.astype(jnp.uint8), [(0, 0), (0, -chosen.shape[1] % _GROUP)])
     groups, groups_in_a_row = padded.reshape(-1, _GROUP), padded.shape[1] // _GROUP
     ends = jnp.cumsum(groups.sum(-1, dtype=jnp.uint8), dtype=jnp.int32)

@@ -22,9 +22,8 @@ from divax.kernels.series import decay
 from divax.kernels.setting import Setting
 from divax.kernels.views import Side
 
-# If Σ (√p - √q)² exceeds this share of the bucket's mass, a relative error in that mass changes a
-# divergence by at most about six times as much.
-_NEAR = 0.1
+# A row is near if a relative error in the bucket's mass could move a divergence by this much more.
+_NEAR = 6
 
 
 def joined(listed: Array, bucket: Array) -> Array:
@@ -160,13 +159,13 @@ def _listed(
     log_sum = log(axis.sum(jnp.exp(rounded.hi)) + jnp.exp(log_bucket))
     log_bucket -= log_sum
 
-    def root_gap(log_p: Array, log_q: Array) -> Array:
-        return jnp.square(jnp.exp(log_p / 2) - jnp.exp(log_q / 2))
-
-    distance = axis.sum(root_gap(partner[0], rounded.hi - log_sum)) + root_gap(
-        partner[1], log_bucket
-    )
-    near = distance < _NEAR * jnp.exp(jnp.maximum(partner[1], log_bucket))
+    # A relative error e in the bucket moves KL by e |p - q| there, and KL exceeds Σ (√p - √q)².
+    # It moves total variation, and a gradient, by up to e q (1 - q).
+    p, q = jnp.exp(partner[0] / 2), jnp.exp((rounded.hi - log_sum) / 2)
+    p_rest, q_rest = jnp.exp(partner[1] / 2), jnp.exp(log_bucket / 2)
+    apart = abs(p_rest**2 - q_rest**2)
+    near = apart + 1e-5 * q_rest**2 > _NEAR * (axis.sum((p - q) ** 2) + (p_rest - q_rest) ** 2)
+    near |= q_rest**2 * axis.sum(q * q) > _NEAR / 2 * (axis.sum(abs(p * p - q * q)) + apart)
     lost = _small((exact.hi - rounded.hi) + (exact.lo - rounded.lo))
     return [scaled, lost, log_bucket, near.astype(top.dtype)]
 

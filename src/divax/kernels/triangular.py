@@ -33,8 +33,12 @@ def matmul(a: Array, b: Array) -> Array:
 
 def diagonal(matrix: Array) -> Array:
     """The diagonals of a batch of matrices, by a slice: `jnp.diagonal` gathers."""
-    size = matrix.shape[-1]
-    return matrix.reshape(*matrix.shape[:-2], size * size)[..., :: size + 1]
+    return flattened(matrix)[..., :: matrix.shape[-1] + 1]
+
+
+def flattened(matrix: Array) -> Array:
+    """Each matrix as one row."""
+    return matrix.reshape(*matrix.shape[:-2], matrix.shape[-2] * matrix.shape[-1])
 
 
 def _index(x: Array, axis: int) -> Array:

@@ -10,11 +10,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax.distributions.layout import with_rank
 from divax.distributions.parametric import MultivariateNormal
+from divax.kernels.class_axis import long_sum
+from divax.kernels.fusion import fused
 from divax.kernels.poison import poison
 from divax.kernels.ratio import exponent_of, ldexp
 from divax.kernels.slopes import with_slopes
-from divax.kernels.triangular import diagonal, matmul, solve
+from divax.kernels.triangular import diagonal, flattened, matmul, solve
 from divax.measures import normal
 
 # Below this squared distance of M from I, the rounding of a computed factor starts to show.
@@ -49,6 +52,11 @@ def _refined(
     return lax.cond(close.any(), refine, lambda: relative)
 
 
+def _half_squares(x: Array, counted: Array) -> list[Array]:
+    x = jnp.where(counted, x, 0)
+    return [long_sum(x * (x / 2), -1, keepdims=True)]
+
+
 def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: MultivariateNormal) -> Array:
     """Cross-entropy or KL, from its `formula` for one dimension."""
     p_factor, q_factor = p.factor, q.factor
@@ -57,7 +65,9 @@ def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: Multivaria
     # Going no further than half the range leaves room for the entries beside the diagonal.
     reach = jnp.finfo(q_scale.dtype).maxexp // 2
     unit = jnp.clip(exponent_of(q_scale), -reach, reach)[..., None]
-    p_factor, q_factor = ldexp(p_factor, -unit), ldexp(q_factor, -unit)
+    p_factor, q_factor = fused(
+        lambda p, q, k: [ldexp(p, k), ldexp(q, k)], p_factor, q_factor, -unit
+    )
     shift = solve(q_factor, ldexp((p.loc - q.loc)[..., None], -unit))[..., 0]
 
     # Taking a column of Lq off Lp changes only M's diagonal, and keeps what is below it accurate
@@ -77,10 +87,10 @@ def _of_pair(formula: Callable[..., Array], p: MultivariateNormal, q: Multivaria
         excess = half + half * half / (1 + jnp.sqrt(1 + half * half))  # m - 1
         difference = jnp.where(close[..., None], excess * q_scale, p_scale - q_scale)
 
-    below = jnp.tril(relative, -1)
-    squares = (below * (below / 2)).sum(-1) + shift * (shift / 2)
+    is_below = with_rank(jnp.tri(relative.shape[-1], k=-1, dtype=bool), relative.ndim)
+    below = fused(_half_squares, flattened(relative), flattened(is_below))[0][..., 0]
     along = formula(jnp.zeros_like(q_scale), p_scale, q_scale, difference)
-    value, valid = (along + squares).sum(-1), p.valid & q.valid
+    value, valid = (along + shift * (shift / 2)).sum(-1) + below, p.valid & q.valid
     # On valid input, a NaN is a solve that has overflowed.
     return poison(jnp.where(valid & jnp.isnan(value), jnp.inf, value), valid)
 

@@ -86,13 +86,17 @@ def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None, Array]:
     top = lax.stop_gradient(joint.top)[..., None]
 
     def scaled(values: Array, top: Array) -> list[Array]:
-        weights = jnp.where(dw.is_nonzero(values), dw.times_power_of_two(values, _shift(top)), 0)
+        weights = _scaled(values, top)
         return [weights, _across(weights)]
 
     weights, rows = fused(scaled, _table(values, shape), top)
     if error is not None:
         error = _table(error, shape) * dw.power_of_two(_shift(top), joint.dtype)
     return weights, error, rows
+
+
+def _scaled(values: Array, top: Array) -> Array:
+    return jnp.where(dw.signed_bits(values) > 0, dw.times_power_of_two(values, _shift(top)), 0)
 
 
 def _shift(top: Array) -> Array:
@@ -242,8 +246,16 @@ def _surprise(weights: Array) -> Array:
 
 
 def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
-    weights, _, rows = _weights(shape, joint)
-    (by_row,) = fused(lambda weights: [_across(weights * _surprise(weights))], weights)
+    def of_rows(values: Array, *top: Array) -> list[Array]:
+        weights = _scaled(values, *top) if top else values
+        return [_across(weights * _surprise(weights)), _across(weights)]
+
+    if isinstance(joint.rows, WeightRows):  # Scaling them here saves storing the result.
+        supply(joint, "top", "log_sum")
+        values, top = lax.stop_gradient((joint.rows.parts(joint.dtype)[0], joint.top))
+        by_row, rows = fused(of_rows, _table(values, shape), top[..., None])
+    else:
+        by_row, rows = fused(of_rows, _weights(shape, joint)[0])
     return _flat(_down(by_row) / _down(rows))
 
 
