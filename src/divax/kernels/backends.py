@@ -38,7 +38,7 @@ class Kernel(Protocol):
 KERNELS: dict[str, Kernel] = {"gpu": gpu.GpuKernel()}
 IMPLEMENTATIONS = ("xla", "cpu", *KERNELS)
 # The GPU kernel joins these once it has beaten XLA on a real card.
-_DEFAULTS = {}
+_DEFAULTS: dict[str, str] = {}
 
 
 def choose_kernel(

@@ -142,19 +142,15 @@ def _small(lost: Array) -> Array:
     return jnp.where(abs(lost) < 1e-3, lost, 0)
 
 
-def _listed(
-    rows: Rows, keep: Array | None, indices: Array, top: Array, bucket: Array, *partner: Array
+def _of_listed(
+    rows: Rows, scaled: Array, top: Array, bucket: Array, *partner: Array
 ) -> list[Array]:
-    """The listed classes as `_scaled` gives them, and what that rounded off their logarithms.
+    """What `_scaled` rounded off the listed classes' logarithms.
 
     Then the bucket's log-probability, and 1 if the row is near the `partner`.
     """
-    axis = ClassAxis(indices.shape[-1])
-    rows, top = rows if keep is None else blank(rows, keep, axis), lax.stop_gradient(top)
-    scaled = jnp.where(indices < 0, 0 if rows.linear else -jnp.inf, _scaled(rows, top))
-
-    rows, held, bucket, partner = lax.stop_gradient((rows, scaled, bucket, partner))
-    exact, rounded = _exact_logs(rows, top, axis)[0], _rounded_log(held, top, rows)
+    axis = ClassAxis(scaled.shape[-1])
+    exact, rounded = _exact_logs(rows, top, axis)[0], _rounded_log(scaled, top, rows)
     log_bucket = _rounded_log(bucket, top, rows).hi
     log_sum = log(axis.sum(jnp.exp(rounded.hi)) + jnp.exp(log_bucket))
     log_bucket -= log_sum
@@ -167,7 +163,7 @@ def _listed(
     near = apart + 1e-5 * q_rest**2 > _NEAR * (axis.sum((p - q) ** 2) + (p_rest - q_rest) ** 2)
     near |= q_rest**2 * axis.sum(q * q) > _NEAR / 2 * (axis.sum(abs(p * p - q * q)) + apart)
     lost = _small((exact.hi - rounded.hi) + (exact.lo - rounded.lo))
-    return [scaled, lost, log_bucket, near.astype(top.dtype)]
+    return [lost, log_bucket, near.astype(top.dtype)]
 
 
 def coarsened(
@@ -187,8 +183,10 @@ def coarsened(
     top, bucket, valid = fused(of_row, rows, keep, unlisted, setting=setting)
     top, held, partner = lax.stop_gradient((top, bucket, partner))
     of_list = replace(setting, axis=ClassAxis(indices.shape[-1]))
-    scaled, *constants = fused(_listed, listed, keep, indices, top, held, *partner, setting=of_list)
-    lost, log_bucket, near = lax.stop_gradient(constants)
+    listed = listed if keep is None else blank(listed, keep, of_list.axis)
+    scaled = jnp.where(indices < 0, 0 if rows.linear else -jnp.inf, _scaled(listed, top))
+    constants = *lax.stop_gradient((listed, scaled)), top, held, *partner
+    lost, log_bucket, near = fused(_of_listed, *constants, setting=of_list)
 
     exactly = functools.partial(_lost_in_bucket, axis)
     arguments = lax.stop_gradient(rows), top, unlisted, held, near > 0

@@ -114,8 +114,9 @@ class Ratio:
         self.top, self.bottom = (lax.bitcast_convert_type(b, x.dtype) for b in (top, bottom))
         gap = self.top - self.bottom if scale is None else residual(self.top, scale[0], self.bottom)
         self.s = self._quotient(gap, 2 * self.top - gap, x + y)
-        square = self.s * self.s
-        self.beyond_2s = 2 * self.s * square * _atanh_terms(square, 3, 9 if info.bits == 32 else 23)
+        square, powers = self.s * self.s, range(3, 11 if info.bits == 32 else 25, 2)
+        self._tail = square * horner(square, [2 / power for power in powers])
+        self.beyond_2s = self.s * self._tail
 
     def _quotient(self, gap: Array, scaled: Array, unscaled: Array) -> Array:
         """`gap / scaled`; or within octave 0, if the difference is known, that over `unscaled`."""
@@ -130,7 +131,7 @@ class Ratio:
     def log(self) -> Array:
         """`log(x/y)`."""
         octaves = self.octaves.astype(jnp.int32).astype(self.s.dtype)
-        return octaves * math.log(2) + (2 * self.s + self.beyond_2s)
+        return octaves * math.log(2) + self.s * (2 + self._tail)
 
     @property
     def excess(self) -> Array:

@@ -77,6 +77,7 @@ def _teacher(
     classes: int | None, slots: Slots, log_tail: Array | None, keep: Array | None
 ) -> list[Array]:
     """1 if a row is valid; its log-probabilities; and its tail as `_inferred_tail` gives one."""
+    slots = slots._replace(log_probs=jnp.where(slots.indices < 0, -jnp.inf, slots.log_probs))
     log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
     invalid = slots.conflicting | slots.out_of_range(classes) | slots.misses_one(log_tail)
     if log_tail is None:
@@ -99,8 +100,10 @@ def coarsen(
     classes = top_k.class_count(axis.total_size if others else None)
     slots, given = top_k.slots(setting.dtype), top_k.log_probs.array
     of_list = replace(setting, axis=ClassAxis(given.shape[-1]))
+    # A gradient keeps a kernel's inputs, and `debug_infs` would stop at an empty slot's -inf.
+    finite = slots._replace(log_probs=jnp.where(slots.indices < 0, 0, slots.log_probs))
     valid, log_probs, tail, log_tail, tail_low = fused(
-        functools.partial(_teacher, classes), slots, top_k.log_tail, keep, setting=of_list
+        functools.partial(_teacher, classes), finite, top_k.log_tail, keep, setting=of_list
     )
 
     coarse = None

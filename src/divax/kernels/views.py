@@ -144,21 +144,19 @@ class Pair:
         return self.p.valid & self.q.valid
 
     @cached_property
-    def _gap(self) -> dw.DoubleWord:
-        """The difference of the log-weights. Its low word is NaN where either is -inf."""
-        return dw.two_sum(self.p.exact_log.hi, -self.q.exact_log.hi)
-
-    @cached_property
-    def _raw_log_ratio(self) -> Array:
-        """`rough_log_ratio`, with NaN off the common support."""
+    def _log_ratio_words(self) -> dw.DoubleWord:
+        """`rough_log_ratio` as a sum. Off the common support, `lo` is NaN and `hi` not finite."""
         p, q = self.p.exact_log, self.q.exact_log
         origin = dw.two_sum(p.origin, -q.origin)
         shift = dw.two_sum(origin.hi, self.p.log_sum - self.q.log_sum)
-        gap = self._gap
+        gap = dw.two_sum(p.hi, -q.hi)
         low = gap.lo - (origin.lo + shift.lo)
         low = low if p.lo is None else low + p.lo
-        low = low if q.lo is None else low - q.lo
-        return (gap.hi - shift.hi) + low
+        return dw.DoubleWord(gap.hi - shift.hi, low if q.lo is None else low - q.lo)
+
+    @cached_property
+    def _raw_log_ratio(self) -> Array:
+        return self._log_ratio_words.hi + self._log_ratio_words.lo
 
     @cached_property
     def common(self) -> Array:
@@ -239,7 +237,8 @@ class Pair:
     def kl_divergence(self) -> Array:
         """KL(P‖Q)."""
         if type(self) is Pair and "unsupported" not in vars(self):
-            self.unsupported = self.axis.any(self._gap.hi == jnp.inf)  # The log-ratio has this.
+            # The same test, from what the log-ratio has computed anyway.
+            self.unsupported = self.axis.any(self._log_ratio_words.hi == jnp.inf)
         return self.finite_kl + jnp.where(self.unsupported, jnp.inf, 0)
 
     @cached_property

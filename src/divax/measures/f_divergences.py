@@ -57,8 +57,8 @@ def _hellinger_gradient(in_p: bool, pair: Pair) -> Array:
     gap = _root_gap(pair, p, q)
     own, other, lead = (p, q, gap / 2) if in_p else (q, p, -gap / 2)
     divisor = jnp.where(side.support, own, 1)
-    gradients = [renormalised(side, x * own, quotient(x, divisor)) for x in (lead, -other / 2)]
-    gradient = jnp.where(_hellinger_sums(pair)[0] < 0.5, *gradients)
+    near, far = (renormalised(side, x * own, quotient(x, divisor)) for x in (lead, -other / 2))
+    gradient = jnp.where(_hellinger_sums(pair)[0] < 0.5, near, far)
     # At a probability of 0 the slope is infinite, and is taken as 0.
     return jnp.where(side.support, gradient, 0) if side.rows.linear else gradient
 

@@ -10,7 +10,7 @@ from divax.kernels.cpu.graph import REDUCTIONS, Guard, Node, ancestors, guards_o
 # In instructions for each vector: keeping a value is cheaper than computing more than this again,
 _WORTH_KEEPING = 4
 # and testing a condition is cheaper than this much work. One that is per class predicts badly.
-_WORTH_SKIPPING = {False: 5, True: 16}
+_WORTH_SKIPPING = {False: 5, True: 26}
 _COSTS = {"input": 0, "bitcast": 0, "rounded": 0, "neg": 0, "div": 4, "sqrt": 4}
 
 
