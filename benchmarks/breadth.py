@@ -41,7 +41,7 @@ TEMPORARY_INPUTS = 0.3
 AGREEMENT = 0.02
 
 
-def _with_gradient(loss: Function) -> Function:
+def with_gradient(loss: Function) -> Function:
     """The gradient in the last input, and the loss. Of several results, the last is the loss."""
 
     def both(*inputs: Any) -> Any:
@@ -76,7 +76,7 @@ def _entrants(case: Case, inputs: list[Any], mode: str, peers: Sequence[str]) ->
             )
         else:
             entrant = _host_entrant if case.on_host and name == "divax" else jax_entrant
-            entrants[name] = entrant(_with_gradient(line) if gradient else line, *inputs)
+            entrants[name] = entrant(with_gradient(line) if gradient else line, *inputs)
     return entrants
 
 

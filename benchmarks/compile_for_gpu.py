@@ -1,10 +1,11 @@
-"""Compiles KL for a GPU that need not be present, and reports what the compiler made.
+"""Compiles divax for a GPU that need not be present, and reports what the compiler made.
 
 Needs jax[cuda13] and JAX_PLATFORMS=cpu. The argument is a device description in XLA's
 GpuTargetConfigProto text format. Nothing runs, so there are no timings.
 """
 
 import argparse
+import functools
 import itertools
 import math
 import os
@@ -18,6 +19,8 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import divax as dx
+from benchmarks.breadth import with_gradient
+from benchmarks.cases import SMALL, all_cases
 from benchmarks.measures import TASKS
 from benchmarks.race import Function
 
@@ -60,13 +63,35 @@ def inspect_kernel(x: jax.ShapeDtypeStruct) -> str:
     return f"{loads}, {', '.join(re.findall(r'[0-9]+ (?:registers|bytes spill [a-z]+)', log))}"
 
 
+def print_temporaries(sharding: jax.sharding.Sharding, only: str) -> None:
+    """Each breadth case's temporary memory, in inputs, beside its textbook line's."""
+    print("| case | divax | textbook | with gradient: divax | textbook |\n" + "|---" * 5 + "|")
+    cases = {x.name: x for x in all_cases(0, 4) if x.shape != SMALL and not x.on_host}
+    for case in (x for x in cases.values() if re.search(only, x.title)):
+        inputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), case.inputs(0)
+        )
+        size = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs))
+        lines = [functools.partial(case.ours, reduction="none"), case.textbook]
+        if case.gradient:
+            losses = functools.partial(case.ours, reduction="mean"), case.textbook
+            lines += map(with_gradient, losses)
+        programs = (jax.jit(line).lower(*inputs).compile() for line in lines)
+        cells = [f"{x.memory_analysis().temp_size_in_bytes / size:.2f}" for x in programs]
+        print(f"| {case.title} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     """Prints a table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("description", type=Path)
-    text = parser.parse_args().description.read_text()
+    parser.add_argument("--breadth", metavar="REGEX", help="these cases' memory, in place of KL")
+    options = parser.parse_args()
+    text = options.description.read_text()
     topology = topologies.get_topology_desc("gpu", "cuda", target_config=text, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    if options.breadth is not None:
+        return print_temporaries(sharding, options.breadth)
     entrants = {
         "divax xla": _ours("xla"),
         "divax gpu": _ours("gpu"),

@@ -115,6 +115,9 @@ def _bisect(
 
 
 def _by_logits(q: Form) -> Form:
+    if isinstance(q, Logits) and q.where is None and q.option("temperature") is None:
+        # Precise enough to steer a search, and far quicker to compile.
+        return Logits(jax.nn.log_softmax(q.x.astype(working_dtype(q.x))))
     return Logits(log_probabilities(q)) if isinstance(q, Categorical) else q
 
 
