@@ -105,9 +105,9 @@ def _chi_squared_gradient(in_p: bool, pair: Pair) -> Array:
     lead = jnp.minimum(_lead(pair, order, finite_exp), ceiling)
     factor = order.shortfall * (2 if in_p else 1 + order.ratio)
     factor = jnp.where(above == in_p, factor, -factor)
-    growth = jnp.minimum(finite_exp(order.gap * (1 if in_p else 2)), ceiling)
+    growth = safe_exp(jnp.where(above, order.gap, 0) * (1 if in_p else 2))
     moment = factor * jnp.where(above, lead, side.prob)
-    return renormalised(side, moment, factor * jnp.where(above, growth, 1))
+    return renormalised(side, moment, factor * growth)
 
 
 def _rows(
