@@ -303,11 +303,13 @@ CASES = {
     "covariance": case(from_covariance, exact_tril_kl),
     **{m.__name__: (m, lambda x, y, m=m: SIGNALS[m](x, y)[0].sum()) for m in SIGNALS},
 }
+HEAVY = ("beta", "dirichlet", "covariance")
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in CASES]
 X, Y = np.float32([[0.3, 0.6, 0.5, 0.9], [0.7, 0.25, 0.52, 0.4]])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_second_derivatives_through_scan(name):
     ours, exact = CASES[name]
     direction = np.float32(np.random.default_rng(0).normal(size=(2, 4)))
@@ -328,7 +330,7 @@ def test_second_derivatives_through_scan(name):
             assert oracle.gradient_error(product(xy).ravel(), expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_valid_input_under_the_debug_flags(name):
     ours, exact = CASES[name]
     with jax.debug_nans(True), jax.debug_infs(True):
@@ -340,7 +342,7 @@ def test_valid_input_under_the_debug_flags(name):
         assert_array_equal(slopes, 0)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_nan_spoils_only_its_own_row(name):
     ours, _ = CASES[name]
     step = jax.jit(jax.vmap(jax.value_and_grad(ours, (0, 1))))
@@ -352,7 +354,7 @@ def test_a_nan_spoils_only_its_own_row(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("how", ["auto", "explicit", "manual"])
 def test_a_sharded_batch_against_one_q(name, how):
     ours, exact = CASES[name]
