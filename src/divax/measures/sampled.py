@@ -52,7 +52,7 @@ class _Terms:
     """What the estimates are made of. With s the sampler, E_s[weight · f] is E_P[f].
 
     Attributes:
-        d: log q - log p, or 0 where either is -inf.
+        k1: -d = log p - log q, or 0 where either is -inf.
         weight: p/s.
         k3: (q - p - p d)/s, spelled so that e^d is never formed and then cancelled.
         gap: (q - p)/s, likewise.
@@ -62,7 +62,8 @@ class _Terms:
 
     def __init__(self, log_p: Array, log_q: Array, log_sampler: Array | None, fixed: bool) -> None:
         in_p, in_q = log_p != -jnp.inf, log_q != -jnp.inf
-        self.d = d = jnp.where(in_p & in_q, log_q - log_p, 0)
+        self.k1 = jnp.where(in_p & in_q, log_p - log_q, 0)
+        d = -self.k1
         if log_sampler is None:
             weight = _on_policy_weight(log_p) if fixed else jnp.ones_like(log_p)
             log_q_weight = d
@@ -83,7 +84,7 @@ class _Terms:
     def value(self, estimator: str) -> Array:
         if estimator == "k3":
             return jnp.where(self.unsupported | self.overflows, jnp.inf, self.k3)
-        value = -self.d if estimator == "k1" else self.d * self.d / 2
+        value = self.k1 if estimator == "k1" else self.k1 * self.k1 / 2
         return jnp.where(self.unsupported, jnp.inf, self.weight * value)
 
 
@@ -103,10 +104,10 @@ def _slopes(
     """
     terms = _Terms(log_p, log_q, log_sampler, fixed)
     in_q = -terms.weight if estimator == "k1" else terms.gap
-    in_p = -terms.weight * terms.d if fixed or log_sampler is not None else -in_q
+    in_p = terms.weight * terms.k1 if fixed or log_sampler is not None else -in_q
     slopes = [in_p, jnp.where(terms.unsupported, 0, in_q)]
     if not fixed and log_sampler is not None:
-        slopes.append(terms.weight * (terms.d + 1) if estimator == "k1" else -terms.k3)
+        slopes.append(terms.weight * (1 - terms.k1) if estimator == "k1" else -terms.k3)
     if clip is not None:
         slopes = [jnp.where(abs(terms.value(estimator)) > clip, 0, slope) for slope in slopes]
     return [saturate(slope) for slope in slopes]
