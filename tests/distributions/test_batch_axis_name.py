@@ -173,3 +173,9 @@ def test_an_axis_splits_rows_or_classes_but_not_both():
 
     with pytest.raises(ValueError, match="repeat an axis"):
         jax.vmap(total, axis_name="x")(W)
+
+
+def test_vmap_cannot_split_the_classes():
+    entropy = jax.vmap(lambda z: dx.entropy(dx.Logits(z), axis_name="i"), axis_name="i")
+    with pytest.raises(ValueError, match="bound by vmap"):
+        entropy(np.zeros((2, 3), np.float32))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from jax import Array, lax
+from jax.sharding import get_abstract_mesh
 
 from divax.distributions.form import Form, Numbers
 from divax.distributions.problems import Problem
@@ -90,6 +91,11 @@ class Options:
                         f"vmap binds. Use a name that one does, or leave {keyword} unset: under "
                         "plain jit, sharded arrays need none."
                     ) from None
+        if not set(axis_names(self.axis_name)) <= set(get_abstract_mesh().manual_axes):
+            raise ValueError(
+                f"axis_name={self.axis_name!r} is bound by vmap, but only shard_map and pmap can "
+                "split the classes. Put all of a row's classes on one axis, and leave it unset."
+            )
         names = axis_names(self.axis_name) + axis_names(self.batch_axis_name)
         if len(set(names)) < len(names):
             raise ValueError(
