@@ -91,7 +91,8 @@ def main() -> None:
     topology = topologies.get_topology_desc("gpu", "cuda", target_config=text, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
     if options.breadth is not None:
-        return print_temporaries(sharding, options.breadth)
+        print_temporaries(sharding, options.breadth)
+        return
     entrants = {
         "divax xla": _ours("xla"),
         "divax gpu": _ours("gpu"),
