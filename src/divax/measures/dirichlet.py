@@ -177,7 +177,9 @@ def _apply(formula: Callable[..., Array], *forms: Beta | Dirichlet) -> Array:
         first = p.a >= p.b
         for form in forms:
             assert isinstance(form, Beta)
-            parts += [jnp.where(first, form.a, form.b), jnp.where(first, form.b, form.a)]
+            # Under explicit sharding, a select can only be transposed if all three are split alike.
+            a, b = (x * jnp.ones_like(first, x.dtype) for x in (form.a, form.b))
+            parts += [jnp.where(first, a, b), jnp.where(first, b, a)]
         value = formula(*parts, None, rowwise=False)
     else:
         a = lax.stop_gradient(p.concentration)
