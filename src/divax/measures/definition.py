@@ -91,14 +91,14 @@ class Options:
                         f"vmap binds. Use a name that one does, or leave {keyword} unset: under "
                         "plain jit, sharded arrays need none."
                     ) from None
-        if not set(axis_names(self.axis_name)) <= set(get_abstract_mesh().manual_axes):
-            raise ValueError(
-                f"axis_name={self.axis_name!r} is bound by vmap, but only shard_map and pmap can "
-                "split the classes. Put all of a row's classes on one axis, and leave it unset."
-            )
         names = axis_names(self.axis_name) + axis_names(self.batch_axis_name)
         if len(set(names)) < len(names):
             raise ValueError(
                 f"axis_name and batch_axis_name repeat an axis: {names}. Name each once: in "
                 "axis_name if it splits the classes, in batch_axis_name if it splits the rows."
+            )
+        if not set(axis_names(self.axis_name)) <= set(get_abstract_mesh().manual_axes):
+            raise ValueError(
+                f"axis_name={self.axis_name!r} is bound by vmap, but only shard_map and pmap can "
+                "split the classes. Put all of a row's classes on one axis, and leave it unset."
             )
