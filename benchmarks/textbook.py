@@ -68,7 +68,9 @@ def js(lp: Array, lq: Array) -> Array:
 
 def js_of_probabilities(p: Array, q: Array) -> Array:
     """The mean of the two KLs to the mixture."""
-    return (kl_of_probabilities(p, (p + q) / 2) + kl_of_probabilities(q, (p + q) / 2)) / 2
+    # In one sum: as two, jax 0.10.2 compiles the broadcast line wrongly at some shapes.
+    m = (p + q) / 2
+    return (p * jnp.log(p / m) + q * jnp.log(q / m)).sum(-1) / 2
 
 
 def hellinger(p: Array, q: Array) -> Array:
