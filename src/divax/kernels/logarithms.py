@@ -42,10 +42,14 @@ class _Logarithm:
         return primitive.apply(self, x), [tangent / (1 + x if self.of_one_plus else x)]
 
 
+def atanh_terms(square: Array, first: int, last: int) -> Array:
+    """The terms of atanh s from s^first/first to s^last/last, divided by s^first."""
+    return dw.horner(square, [1 / power for power in range(first, last + 1, 2)])
+
+
 def series_tail(s: Array) -> Array:
     """`log((1 + s) / (1 - s)) / 2s - 1`, for `|s| < 0.23`."""
-    terms = 4 if s.dtype == jnp.float32 else 11
-    return s * s * dw.horner(s * s, [1 / (2 * n + 3) for n in range(terms)])
+    return s * s * atanh_terms(s * s, 3, 9 if s.dtype == jnp.float32 else 23)
 
 
 def near_one(x: Array) -> tuple[Array, Array]:

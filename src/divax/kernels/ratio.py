@@ -7,7 +7,6 @@ makes log(x/y) one division and a short polynomial, which is less than `jnp.log(
 import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from divax.kernels import double_word
@@ -20,17 +19,12 @@ from divax.kernels.double_word import (
     signed_bits,
     two_sum,
 )
+from divax.kernels.logarithms import atanh_terms
 from divax.kernels.slopes import Slopes, with_slopes
 
 # log 2 = head + tail, where the head times any float32 exponent is exact.
 _LN2_HEAD = 45426 / 2**16
 _LN2_TAIL = math.log(2) - _LN2_HEAD
-
-
-def _subnormal_shift(dtype: np.dtype) -> int:
-    """A subnormal's bits, read as an integer, are its value times 2 to this power."""
-    info = jnp.finfo(dtype)
-    return int(info.nmant - info.minexp)
 
 
 def is_positive(x: Array) -> Array:
@@ -61,16 +55,11 @@ def exponent_of(x: Array) -> Array:
     return double_word.split_exponent(abs(lax.stop_gradient(x)))[1]
 
 
-def _atanh_terms(square: Array, first: int, last: int) -> Array:
-    """The terms of atanh s from s^first/first to s^last/last, divided by s^first."""
-    return horner(square, [1 / power for power in range(first, last + 1, 2)])
-
-
 def log1p_excess_near_zero(x: Array) -> Array:
     """`log(1 + x) / x - 1` for `-1/2 <= x <= 1`."""
     # log(1 + x) = 2 atanh s with s = x / (2 + x), and 2s / x = 1 - s.
     s = fused_divide(x, 2 + x)
-    return (1 - s) * (s * s) * _atanh_terms(s * s, 3, 15 if x.dtype == jnp.float32 else 33) - s
+    return (1 - s) * (s * s) * atanh_terms(s * s, 3, 15 if x.dtype == jnp.float32 else 33) - s
 
 
 class Ratio:
@@ -243,5 +232,5 @@ def minus_log_odds(z: Array, p: Array) -> Array:
     tail, whole = (s - head) + s_error, s + s_error
     square = whole * whole
     small = tail * (whole * head + tail * tail * (1 / 3))
-    small += whole * square * square * _atanh_terms(square, 5, 13)
+    small += whole * square * square * atanh_terms(square, 5, 13)
     return (left - 2 * s_error) - (2 * small + octaves * _LN2_TAIL)
