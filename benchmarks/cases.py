@@ -552,7 +552,7 @@ def _families() -> tuple[Case, Case, Case]:
     gaussian = Case(
         "kl_divergence of MultivariateNormal",
         (_gaussians,) * 2,
-        _of(dx.kl_divergence, lambda x: dx.MultivariateNormal(*x)),
+        _of(dx.kl_divergence, lambda x: dx.MultivariateNormal(x[0], scale_tril=x[1])),
         tb.multivariate_normal_kl,
         MATRIX_FLOOR,
     )

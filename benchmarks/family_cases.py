@@ -124,6 +124,10 @@ def _von_mises_kl(p: Row, q: Row) -> Array:
     return _log_i0(q[1]) - _log_i0(p[1]) + moved
 
 
+def _gaussian(loc: Array, factor: Array) -> dx.MultivariateNormal:
+    return dx.MultivariateNormal(loc, scale_tril=factor)
+
+
 def _gaussian_renyi(p: Row, q: Row) -> Array:
     a, b = jnp.tril(p[1]), jnp.tril(q[1])
     root = jnp.linalg.cholesky(ALPHA * b @ b.mT - BETA * a @ a.mT)
@@ -381,7 +385,7 @@ def _of_vectors() -> Iterator[Case]:
     yield _case(
         "kl_divergence of Independent and MultivariateNormal",
         (lambda rng, shape: _all(_real, _factor)(rng, shape[-1:]), spreads),
-        lambda q, p, **k: dx.kl_divergence(diagonal(*p), dx.MultivariateNormal(*q), **k),
+        lambda q, p, **k: dx.kl_divergence(diagonal(*p), _gaussian(*q), **k),
         against_one_gaussian,
         floor=MATRIX_FLOOR,
     )
@@ -443,7 +447,7 @@ def family_cases(rng: np.random.Generator, elements: float) -> Iterator[Case]:
     gaussians = _case(
         "renyi_divergence of MultivariateNormal",
         (_all(_real, _factor),) * 2,
-        _of(dx.renyi_divergence, dx.MultivariateNormal, ALPHA),
+        _of(dx.renyi_divergence, _gaussian, ALPHA),
         _gaussian_renyi,
         floor=MATRIX_FLOOR,
     )

@@ -24,7 +24,7 @@ def problems():
         "Normal(170, 10)": {"p": dx.Normal(170.0, 10.0)},
         "Normal(1e6, 1e-6)": {"p": dx.Normal(1e6, 1e-6)},
         "Gamma(1000, 10)": {"p": dx.Gamma(1000.0, 10.0)},
-        "Correlated normal, 5 dimensions": {"p": dx.MultivariateNormal(units, factor)},
+        "Correlated normal, 5 dimensions": {"p": dx.MultivariateNormal(units, scale_tril=factor)},
         "Free logits, 1000 classes": {"p": dx.Logits(3 * rng.standard_normal(1000, np.float32))},
         "Softmax regression, raw features": {
             "p": dx.Logits(features @ jnp.float32(weights)),

@@ -19,7 +19,7 @@ FORMS = {
     **{name: getattr(dx, name)(X) for name in ("Exponential", "Poisson")},
     "LinearLogits": dx.LinearLogits(X[None], jnp.eye(2)),
     "TopK": dx.TopK(jnp.log(X), jnp.arange(2)),
-    "MultivariateNormal": dx.MultivariateNormal(X, jnp.eye(2)),
+    "MultivariateNormal": dx.MultivariateNormal(X, scale_tril=jnp.eye(2)),
     "Mixture": dx.Mixture(X, dx.Normal(X, X)),
 }
 

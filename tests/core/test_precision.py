@@ -135,7 +135,7 @@ ON_THE_HOST = {
     "normal": (lambda: (dx.Normal(1e9, 1.0), dx.Normal(1e9 + 1, 1.0)), 0.5),
     "int32": (lambda: (dx.Normal(2**24, 1), dx.Normal(2**24 + 1, 1)), 0.5),
     "multivariate": (
-        lambda: [dx.MultivariateNormal([1e9 + x, 0], np.eye(2)) for x in (0, 2)],
+        lambda: [dx.MultivariateNormal([1e9 + x, 0], scale_tril=np.eye(2)) for x in (0, 2)],
         2,
     ),
     "linear": (

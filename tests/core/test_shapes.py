@@ -31,7 +31,10 @@ FORMS = {
     "normal": (lambda *batch: dx.Normal(numbers(*batch), 1.0),) * 2,
     "beta": (lambda *batch: dx.Beta(2.0, numbers(*batch)),) * 2,
     "dirichlet": (lambda *batch: dx.Dirichlet(numbers(*batch, 3)),) * 2,
-    "multivariate": (lambda *batch: dx.MultivariateNormal(numbers(*batch, 2), np.eye(2)),) * 2,
+    "multivariate": (
+        lambda *batch: dx.MultivariateNormal(numbers(*batch, 2), scale_tril=np.eye(2)),
+    )
+    * 2,
 }
 STRAY = [
     ((4, 1), (4,)),

@@ -60,7 +60,9 @@ def test_a_restricted_q_in_any_units_and_at_any_scale_of_the_objective():
 FAMILIES = {
     "normal": (lambda x: dx.Normal(x[0], x[1]), [[3e-8, 1e-8], [5e8, 1e8], [1e6, 1]]),
     "multivariate": (
-        lambda x: dx.MultivariateNormal(x[:2], jnp.diag(x[2:]) @ jnp.array([[1, 0], [0.9, 0.1]])),
+        lambda x: dx.MultivariateNormal(
+            x[:2], scale_tril=jnp.diag(x[2:]) @ jnp.array([[1, 0], [0.9, 0.1]])
+        ),
         [[1e6, 1e-6, 1e6, 1e-6]],
     ),
     "beta": (lambda x: dx.Beta(x[0], x[1]), [[0.01, 0.02], [300, 900]]),

@@ -23,7 +23,7 @@ TARGETS = {
     "Uniform": dx.Uniform(LOC, np.maximum(LOC + SCALE, np.nextafter(LOC, np.inf))),
     "Bernoulli": dx.Bernoulli(logits=np.concatenate([SIZES, -SIZES])),
     "MultivariateNormal": dx.MultivariateNormal(
-        LOC[:, None] * FACTOR[2], SCALE[:, None, None] * FACTOR
+        LOC[:, None] * FACTOR[2], scale_tril=SCALE[:, None, None] * FACTOR
     ),
     "Independent": dx.Independent(dx.Normal(LOC.reshape(5, 5), log_scale=np.log(SIZES))),
     "Product": dx.Product(dx.Poisson(SIZES), dx.Logits(SIZES[:, None] * FACTOR[2])),

@@ -264,7 +264,7 @@ def test_dirichlet_at_its_extremes():
 
 
 def tril(x):
-    return dx.MultivariateNormal(x[..., :2], jnp.diag(x[2:]) + jnp.tri(2, k=-1) * x[0])
+    return dx.MultivariateNormal(x[..., :2], scale_tril=jnp.diag(x[2:]) + jnp.tri(2, k=-1) * x[0])
 
 
 def exact_tril_kl(x, y):

@@ -35,7 +35,7 @@ def test_each_row_is_sampled_by_itself():
 
 def test_vector_components():
     loc, factor = np.float32([[0, 0], [9, -9], [-9, 9]]), np.float32([[1, 0], [0.5, 2]])
-    mixture = dx.Mixture(WEIGHTS, dx.MultivariateNormal(loc, factor))
+    mixture = dx.Mixture(WEIGHTS, dx.MultivariateNormal(loc, scale_tril=factor))
     x = mixture.sample(KEY, (50, 40))
     assert x.shape == (50, 40, 2, 2)
     assert_allclose(x.mean((0, 1)), WEIGHTS @ loc, atol=0.6)

@@ -63,7 +63,9 @@ def test_cross_entropy_slope_in_a_tiny_factor():
     p *= 1e-6
 
     def loss(p):
-        return dx.cross_entropy(*(dx.MultivariateNormal(jnp.zeros(3), x) for x in (p, q)))
+        return dx.cross_entropy(
+            *(dx.MultivariateNormal(jnp.zeros(3), scale_tril=x) for x in (p, q))
+        )
 
     assert_allclose(jax.grad(loss)(p), np.tril(np.linalg.solve(q @ q.T, p)), rtol=1e-3)
 
@@ -74,7 +76,7 @@ def test_rank_deficient_covariances_are_never_finite(size):
     x = rng.standard_normal((300, size, size - 1)) * 10 ** rng.uniform(-12, 12, (300, size, 1))
     x = jnp.asarray(x, jnp.float32)
     singular = dx.MultivariateNormal(jnp.zeros(size), covariance=x @ x.mT)
-    standard = dx.MultivariateNormal(jnp.zeros(size), jnp.eye(size))
+    standard = dx.MultivariateNormal(jnp.zeros(size), scale_tril=jnp.eye(size))
     assert np.isnan(jax.jit(dx.decompose)(singular, standard)).all()
     assert np.isnan(jax.jit(dx.kl_divergence)(standard, singular)).all()
 
@@ -135,7 +137,8 @@ def test_no_batched_lapack_call(field):
 
 def test_a_factor_that_is_all_but_singular():
     p, q = (
-        dx.MultivariateNormal(np.zeros(2), np.float32([[1, 0], [9, s]])) for s in (2**-140, 2**-139)
+        dx.MultivariateNormal(np.zeros(2), scale_tril=np.float32([[1, 0], [9, s]]))
+        for s in (2**-140, 2**-139)
     )
     assert dx.kl_divergence(p, q) == pytest.approx(np.log(2) - 3 / 8, rel=1e-5)
 
@@ -158,3 +161,9 @@ def test_a_sharded_batch_of_large_covariances(how):
         actual = jax.jit(kl)(*jax.device_put((p, q), NamedSharding(mesh, rows)))
     each = [jax.tree.map(lambda x, i=i: x[i], (p, q)) for i in range(4)]
     assert_allclose(actual, [float(exact_multivariate_kl(*pair)) for pair in each], rtol=1e-3)
+
+
+def test_the_matrix_must_be_named():
+    """A diagonal covariance is a valid factor too, so no check of its values could tell."""
+    with pytest.raises(TypeError, match="positional"):
+        dx.MultivariateNormal([0.0, 0.0], np.diag([4.0, 9.0]))

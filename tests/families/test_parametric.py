@@ -195,7 +195,7 @@ def test_beta():
 
 
 ORIGIN = np.zeros(2, np.float32)
-STANDARD = dx.MultivariateNormal(ORIGIN, np.eye(2, dtype=np.float32))
+STANDARD = dx.MultivariateNormal(ORIGIN, scale_tril=np.eye(2, dtype=np.float32))
 INVALID = {
     "q's scale must be positive": (dx.Normal(0, 1), dx.Normal(0, [1.0, -1.0])),
     "p's probs must be from 0 to 1": (dx.Bernoulli([0.5, 1.001]), dx.Bernoulli(0.5)),
@@ -205,7 +205,10 @@ INVALID = {
         dx.MultivariateNormal(ORIGIN, covariance=[[1.0, 2], [2, 1]]),
     ),
     "not symmetric": (STANDARD, dx.MultivariateNormal(ORIGIN, covariance=[[1.0, 0], [0.5, 1]])),
-    "pass it as covariance=": (STANDARD, dx.MultivariateNormal(ORIGIN, [[2.0, 1], [1, 2]])),
+    "pass it as covariance=": (
+        STANDARD,
+        dx.MultivariateNormal(ORIGIN, scale_tril=[[2.0, 1], [1, 2]]),
+    ),
 }
 
 
@@ -223,7 +226,7 @@ def test_invalid_values(message, forms):
         ("p as Probabilities with q as Bernoulli", [0.5, 0.5], dx.Bernoulli(0.5)),
         ("same length", dx.Dirichlet([1.0, 2.0]), dx.Dirichlet([1.0])),
         ("do not broadcast", dx.Normal([0.0, 1.0], 1), dx.Normal([0.0, 1.0, 2.0], 1)),
-        ("Vectors need the shape", STANDARD, dx.MultivariateNormal(ORIGIN, np.ones(2))),
+        ("Vectors need the shape", STANDARD, dx.MultivariateNormal(ORIGIN, scale_tril=np.ones(2))),
     ],
 )
 def test_forms_that_do_not_pair(message, p, q):

@@ -189,7 +189,7 @@ def test_diagonal_beside_full(measure, diagonal_first):
 @slow
 def test_a_diagonal_side_builds_no_matrix_for_each_row():
     rows, size = 512, 64
-    prior = dx.MultivariateNormal(jnp.zeros(size), jnp.eye(size))
+    prior = dx.MultivariateNormal(jnp.zeros(size), scale_tril=jnp.eye(size))
 
     def loss(loc, scale):
         return dx.kl_divergence(dx.Independent(dx.Normal(loc, scale)), prior, reduction="mean")
@@ -207,7 +207,13 @@ def test_one_family_in_two_guises():
     for name, p, q, first, second in (
         ("Gamma", [1, 2], [3, 0.5], dx.Exponential(2.0), dx.Gamma(3.0, 0.5)),
         ("Beta", [2, 5], [3, 1], dx.Beta(2.0, 5.0), dx.Dirichlet([3.0, 1.0])),
-        ("Normal", [1, 2], [0, 3], dx.Normal([1.0], 2.0), dx.MultivariateNormal([0.0], [[3.0]])),
+        (
+            "Normal",
+            [1, 2],
+            [0, 3],
+            dx.Normal([1.0], 2.0),
+            dx.MultivariateNormal([0.0], scale_tril=[[3.0]]),
+        ),
     ):
         book, p, q = families[name], exact(p), exact(q)
         assert_allclose(dx.cross_entropy(first, second), float(book.cross_entropy(p, q)), 1e-5)
@@ -215,7 +221,7 @@ def test_one_family_in_two_guises():
         assert_allclose(dx.bhattacharyya_distance(second, first), expected, rtol=1e-5)
 
 
-FULL, COIN = dx.MultivariateNormal(np.zeros(3), np.eye(3)), dx.Bernoulli(np.full(4, 0.5))
+FULL, COIN = dx.MultivariateNormal(np.zeros(3), scale_tril=np.eye(3)), dx.Bernoulli(np.full(4, 0.5))
 REFUSALS = {
     "Wrap q in divax.Independent": lambda: dx.kl_divergence(posterior(), dx.Normal(LOC, 1.0)),
     "joins 1 batch axes": lambda: dx.entropy(dx.Independent(PRIOR)),

@@ -98,7 +98,7 @@ def test_vector_events():
     covariance, a = np.array([[2.0, 0.5], [0.5, 1.0]]), np.array([2.0, 0.5, 3.0])
     for form, theirs in (
         (
-            dx.MultivariateNormal([1, 2], None, covariance),
+            dx.MultivariateNormal([1, 2], covariance=covariance),
             stats.multivariate_normal([1, 2], covariance),
         ),
         (dx.Dirichlet(a), stats.dirichlet(a)),

@@ -185,7 +185,7 @@ def bivariate_normaliser(x):
 
 def make_bivariate(x):
     entries = jnp.stack([x[..., 2], jnp.zeros_like(x[..., 2]), x[..., 3], x[..., 4]], -1)
-    return dx.MultivariateNormal(x[..., :2], entries.reshape(*x.shape[:-1], 2, 2))
+    return dx.MultivariateNormal(x[..., :2], scale_tril=entries.reshape(*x.shape[:-1], 2, 2))
 
 
 FAMILIES = {

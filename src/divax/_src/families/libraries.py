@@ -111,7 +111,7 @@ def _tfp_rate(d: Any) -> Array:
 def _triangular(loc: Array, factor: Array) -> Form:
     """The diagonal may be negative in distrax and TFP. Negating its column keeps LLᵀ."""
     signs = jnp.sign(jnp.diagonal(factor, axis1=-2, axis2=-1))
-    return MultivariateNormal(loc, factor * signs[..., None, :])
+    return MultivariateNormal(loc, scale_tril=factor * signs[..., None, :])
 
 
 def _by_covariance(d: Any) -> Form:
@@ -119,7 +119,9 @@ def _by_covariance(d: Any) -> Form:
 
 
 def _numpyro_gaussian(d: Any) -> Form:
-    return MultivariateNormal(d.mean, d.scale_tril)  # Its `loc` may be one number for all axes.
+    return MultivariateNormal(
+        d.mean, scale_tril=d.scale_tril
+    )  # Its `loc` may be one number for all axes.
 
 
 _COMMON: dict[str, Reader] = {

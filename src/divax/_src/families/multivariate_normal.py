@@ -52,7 +52,9 @@ def _is_factor(matrix: Array) -> Array:
 
 
 class MultivariateNormal(Family):
-    """Normal distributions over the last axis. Give `scale_tril` or `covariance`.
+    """Normal distributions over the last axis. Give `scale_tril=` or `covariance=`.
+
+    The matrix is always named, as libraries disagree on what a second argument is.
 
     Args:
         loc: The means, of shape `(..., d)`.
@@ -62,7 +64,7 @@ class MultivariateNormal(Family):
 
     Examples:
         >>> p = dx.MultivariateNormal([1.0, 1.0], covariance=jnp.eye(2))
-        >>> print(dx.kl_divergence(p, dx.MultivariateNormal([0.0, 0.0], jnp.eye(2))))
+        >>> print(dx.kl_divergence(p, dx.MultivariateNormal([0.0, 0.0], scale_tril=jnp.eye(2))))
         1.0
     """
 
@@ -82,7 +84,7 @@ class MultivariateNormal(Family):
     reparameterized = True
 
     def __init__(
-        self, loc: Numbers, scale_tril: Numbers | None = None, covariance: Numbers | None = None
+        self, loc: Numbers, *, scale_tril: Numbers | None = None, covariance: Numbers | None = None
     ) -> None:
         if (scale_tril is None) == (covariance is None):
             raise TypeError("MultivariateNormal needs exactly one of scale_tril= and covariance=.")
@@ -166,7 +168,7 @@ class MultivariateNormal(Family):
     @classmethod
     def from_real(cls, values: Mapping[str, Array]) -> Self:
         free = values["scale_tril"]
-        return cls(values["loc"], _with_diagonal(free, jnp.exp(diagonal(free))))
+        return cls(values["loc"], scale_tril=_with_diagonal(free, jnp.exp(diagonal(free))))
 
 
 def _with_diagonal(matrix: Array, entries: Array) -> Array:
