@@ -11,6 +11,7 @@ from divax._src.categorical.top_k.form import TopK
 from divax._src.categorical.weights import Counts
 from divax._src.comparison.summary import Comparison, compare
 from divax._src.core.debugging import explain_nans
+from divax._src.core.form import Form
 from divax._src.estimators.from_counts import estimate_entropy
 from divax._src.estimators.from_log_probs import sampled_kl
 from divax._src.estimators.from_neighbors import (
@@ -66,6 +67,7 @@ __all__ = [
     "Dirichlet",
     "Estimate",
     "Exponential",
+    "Form",
     "Gamma",
     "Gumbel",
     "Independent",

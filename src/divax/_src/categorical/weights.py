@@ -178,8 +178,7 @@ class Probabilities(Dense):
 
     def __init__(self, x: Numbers) -> None:
         # Unlike the other forms, it lasts only for one call, so it needs no copy of `x`.
-        self.x = real_array(x, "probabilities")
-        super().__init__()
+        self._set_fields({"x": real_array(x, "probabilities")}, static=())
 
     def rows(self, layout: Layout) -> WeightRows:
         return WeightRows(layout.per_class(saturating(self.floats(layout))), normalised=True)

@@ -1,13 +1,12 @@
 """What all forms of distribution share: being immutable pytrees of real arrays."""
 
 import contextlib
-import copy
 import json
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,11 +77,24 @@ def _is_python_number(value: object) -> bool:
 
 
 class Form:
-    """A distribution that says what form it is in: an immutable pytree of arrays and other forms.
+    """The base class of everything that says what distribution its arrays stand for.
 
-    An option given as a Python number is static, like a shape: `vmap` and `scan` pass it
-    by, and optimizers leave it alone. Give it as an array to trace or differentiate it.
+    A form is an immutable pytree of arrays and other forms. An option given as a Python number is
+    static, like a shape: `vmap` and `scan` pass it by, and optimizers leave it alone. Give it as an
+    array to trace or differentiate it.
+
+    Examples:
+        >>> policy = {"move": dx.Logits(jnp.zeros((8, 3))), "force": dx.Normal(jnp.zeros(8), 1.0)}
+        >>> first = jax.tree.map(lambda x: x[:2], policy, is_leaf=lambda x: isinstance(x, dx.Form))
+        >>> first["move"].batch_shape, first["force"].batch_shape
+        ((2,), (2,))
     """
+
+    # Only the named fields belong to the pytree, and not what a `cached_property` has stored.
+    __slots__ = ("__dict__", "__weakref__", "_dynamic", "_static")
+    _dynamic: tuple[str, ...]
+    _static: tuple[str, ...]
+    __iter__ = None  # Or Python would loop over the rows by indexing them.
 
     # For each field that can vary from row to row, how many of its last axes one row has.
     event_ranks: Mapping[str, int]
@@ -100,16 +112,57 @@ class Form:
             if not (name in static or unset or nested):
                 x: Any = real_array(value, f"{type(self).__name__}'s {name}")
                 fields[name] = snapshot(x) if isinstance(x, np.ndarray) else x
-        vars(self).update(fields, _static=static)
+        self._set_fields(vars(self) | fields, static)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            raise FrozenInstanceError(f"A form is immutable. Build one with another {name}.")
-        super().__setattr__(name, value)
+    def _set_fields(self, fields: Mapping[str, Any], static: tuple[str, ...]) -> Self:
+        vars(self).update(fields)
+        object.__setattr__(self, "_static", static)
+        object.__setattr__(self, "_dynamic", tuple(name for name in fields if name not in static))
+        return self
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in (*self._dynamic, *self._static)}
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise FrozenInstanceError(
+            f"A form is immutable, so its {name} cannot be changed. Build another form. In a "
+            "subclass, pass parameters to super().__init__, and derive the rest in properties."
+        )
+
+    __delattr__ = __setattr__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        keyed, structure = self._flatten()
+        return self._unflatten, (structure, [value for _, value in keyed])
 
     def __repr__(self) -> str:
-        fields = (f"{name}={x!r}" for name, x in vars(self).items() if name != "_static")
+        fields = (f"{name}={x!r}" for name, x in self._fields.items())
         return f"{type(self).__name__}({', '.join(fields)})"
+
+    def __getitem__(self, index: Any) -> Self:
+        """The rows at any NumPy index of the batch axes.
+
+        Examples:
+            >>> dx.Logits(jnp.zeros((4, 6, 10)), temperature=2.0)[:, -1].batch_shape
+            (4,)
+        """
+        batch = self.batch_shape
+        if not batch:
+            raise IndexError(f"This {type(self).__name__} is one row, so it has no rows to index.")
+        index = index if isinstance(index, tuple) else (index,)
+        traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(index))
+        if not traced:
+            np.broadcast_to(False, batch)[index]  # NumPy refuses what JAX would clip.
+        if not any(each is ... for each in index):
+            index = (*index, ...)
+
+        def rows(name: str, x: Array, rank: int) -> Array:
+            xp = np if is_host(x) and not traced else jnp
+            event = x.shape[rank:]
+            return xp.broadcast_to(x, batch + event)[(*index, *[slice(None)] * len(event))]
+
+        return self.map_rows(rows)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
@@ -124,40 +177,36 @@ class Form:
             )
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        fields = dict(vars(self))
-        static: tuple[str, ...] = fields.pop("_static")
-        numbers = tuple((name, fields.pop(name)) for name in static)
-        keyed = [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()]
-        return keyed, (tuple(fields), numbers)
+        fields = vars(self)
+        keyed = [(jax.tree_util.GetAttrKey(name), fields[name]) for name in self._dynamic]
+        return keyed, (self._dynamic, tuple((name, fields[name]) for name in self._static))
 
     @classmethod
     def _unflatten(cls, structure: Any, leaves: Any) -> Self:
         # JAX unflattens with placeholders, which the constructor would refuse.
-        form, (names, numbers) = object.__new__(cls), structure
-        vars(form).update(zip(names, leaves, strict=True), **dict(numbers))
-        vars(form)["_static"] = tuple(name for name, _ in numbers)
-        return form
+        names, numbers = structure
+        static = dict(numbers)
+        fields = dict(zip(names, leaves, strict=True))
+        return object.__new__(cls)._set_fields(fields | static, tuple(static))
 
     def with_traced_options(self) -> Self:
         """This form with its float options as arrays, so that new values do not recompile."""
         form = self
-        for name in vars(self)["_static"]:
+        for name in self._static:
             if type(value := getattr(self, name)) is float and value != getattr(type(self), name):
                 form = form.with_option(name, np.asarray(value))
         return form
 
     def with_option(self, name: str, value: Any) -> Self:
         """A copy with a Python number or an array as this option."""
-        static = {*vars(self)["_static"], name} - (set() if _is_python_number(value) else {name})
-        return self.with_fields(
-            {name: value, "_static": tuple(x for x in self.options if x in static)}
-        )
+        fields = self._fields | {name: value}
+        static = {*self._static, name} if _is_python_number(value) else {*self._static} - {name}
+        in_order = tuple(each for each in self.options if each in static)
+        return object.__new__(type(self))._set_fields(fields, in_order)
 
     def with_fields(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other arrays in these fields."""
-        form = copy.copy(self)
-        vars(form).update(changes)
-        return form
+        return object.__new__(type(self))._set_fields({**self._fields, **changes}, self._static)
 
     def map_rows(self, function: Callable[[str, Array, int], Any], event_rank: int = 0) -> Self:
         """This form with `function(name, x, batch_rank)` for each array `x` that has batch axes.

@@ -26,6 +26,14 @@ def broadcast_shapes(shapes: Mapping[str, Shape], what: str) -> Shape:
     common = _broadcast(*shapes.values())
     if common is not None and any(_spans(shape, common) for shape in shapes.values()):
         return common
+    _refuse_stray_axis(shapes, what)
+    if common is None:
+        listed = " and ".join(f"{shape} in {name}" for name, shape in shapes.items())
+        raise ValueError(f"The {what} do not broadcast: {listed}.")
+    return common
+
+
+def _refuse_stray_axis(shapes: Mapping[str, Shape], what: str) -> None:
     for (name, shape), (other_name, other) in itertools.permutations(shapes.items(), 2):
         if _has_stray_axis(shape, other):
             raise ValueError(
@@ -33,10 +41,6 @@ def broadcast_shapes(shapes: Mapping[str, Shape], what: str) -> Shape:
                 f"If {name} has a stray axis of length 1, drop it with .squeeze(axis). For every "
                 "row against every other, give both the same rank, as in a[:, None] and b[None]."
             )
-    if common is None:
-        listed = " and ".join(f"{shape} in {name}" for name, shape in shapes.items())
-        raise ValueError(f"The {what} do not broadcast: {listed}.")
-    return common
 
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
@@ -46,6 +50,7 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
 
 def broadcast_samples(samples: Shape, batch: Shape) -> Shape:
     """The shape of the log-probabilities of samples, or an error."""
+    _refuse_stray_axis({"x": samples, "the distribution": batch}, "rows")
     if (common := _broadcast(samples, batch)) is None:
         raise ValueError(
             f"x has rows of shape {samples}, which do not broadcast against the distribution's, "

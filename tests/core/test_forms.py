@@ -1,0 +1,77 @@
+"""What all forms share: they are frozen pytrees, whose rows can be indexed."""
+
+import copy
+import dataclasses
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import divax as dx
+from divax import extend
+
+X = np.random.default_rng(0).uniform(0.5, 2, (4, 3, 5)).astype(np.float32)
+FORMS = {
+    "Logits": lambda: dx.Logits(jnp.asarray(X), X[..., :1], where=np.arange(5) != 2),
+    "Counts": lambda: dx.Counts(X, pseudocount=X[:, :1, 0]),
+    "Labels": lambda: dx.Labels(np.int32(X[..., 0]), X[..., 1] / 3, classes=5),
+    "LinearLogits": lambda: dx.LinearLogits(X, X[:, 0].T, X[:, 0, 0], 2.0),
+    "TopK": lambda: dx.TopK.from_logits(X, 2),
+    "Normal": lambda: dx.Normal(X[:, :1, 0], jnp.asarray(X[0, :, 1])[None]),
+    "Dirichlet": lambda: dx.Dirichlet(X),
+    "MultivariateNormal": lambda: dx.MultivariateNormal(X[0], scale_tril=X[..., None] * np.eye(5)),
+    "Independent": lambda: dx.Independent(dx.Gamma(X, X[0, 0])),
+    "Product": lambda: dx.Product(dx.Logits(X), dx.Normal(0.0, X[0, :, 0])),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "Logits" else pytest.mark.slow) for x in FORMS]
+)
+def test_indexing_takes_the_rows_that_numpy_would(name):
+    form = FORMS[name]()
+    assert isinstance(form, dx.Form)
+    whole = np.asarray(dx.entropy(form))
+    for index in [-1, np.s_[..., 1], np.s_[None, 1:3], ([3, 0], [1, 1]), whole > whole.mean()]:
+        assert form[index].batch_shape == whole[index].shape
+        assert_allclose(dx.entropy(form[index]), whole[index], rtol=1e-5)
+    assert_allclose(jax.jit(lambda i: dx.entropy(form[i]))(2), whole[2], rtol=1e-5)
+    for index in (4, (0, 0, 0), [0, 7]):
+        with pytest.raises(IndexError):
+            form[index]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(form)
+
+
+@pytest.mark.parametrize("name", ["Logits", "Normal", "Product"])
+def test_a_form_is_frozen_and_can_be_copied(name):
+    form = FORMS[name]()
+    with pytest.raises(dataclasses.FrozenInstanceError, match="Build another"):
+        form.note = 1.0
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        del form.x
+    for twin in (copy.copy(form), copy.deepcopy(form), pickle.loads(pickle.dumps(form))):
+        assert jax.tree.all(jax.tree.map(np.array_equal, twin, form))
+
+
+def test_a_cached_property_is_neither_a_leaf_nor_stale():
+    class Rayleigh(extend.Family):
+        constraints = {"scale": extend.POSITIVE}
+
+        @functools.cached_property
+        def variance(self):
+            return self.scale**2
+
+        def _kl_divergence(self, q):
+            return self.variance / q.variance - 1 - jnp.log(self.variance / q.variance)
+
+    p, q = Rayleigh(jnp.array(1.0)), Rayleigh(jnp.array([2.0, 3.0]))
+    assert q.variance.tolist() == [4, 9]
+    assert len(jax.tree.leaves(q)) == 1
+    assert q[1].variance == 9
+    slope = jax.grad(lambda q: dx.kl_divergence(p, q).sum())(q).scale
+    assert_allclose(slope, 2 / q.scale - 2 / q.scale**3, rtol=1e-6)
