@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import pytest
 
 import divax as dx
@@ -60,6 +61,9 @@ def cases():
     """A family, a measure and a check. The other triples are in test_ranges.py, at less cost."""
     slow = pytest.mark.slow
     for place, name in enumerate(ROWS):
+        if place >= 5:
+            # For some, cross-entropy is computed as H + KL. The textbook's is a formula of its own.
+            yield pytest.param(name, "cross_entropy", "accuracy", marks=slow)
         for measure in ("entropy", "cross_entropy", "kl") if place < 5 else ("kl",):
             for check in CHECKS if place < 5 or name in ("Laplace", "Gamma") else CHECKS[:2]:
                 quick = check == "accuracy" and (measure == "kl" or place < 2)
@@ -78,6 +82,20 @@ def test_family(name, measure, check):
         "kl": (dx.kl_divergence, book.kl),
         "renyi": (partial(dx.renyi_divergence, alpha=0.75), partial(book.renyi, alpha=0.75)),
     }[measure]
-    testing.check_family(
-        book.make, {ours: reference}, **ROWS[name], tolerance=book.tolerance, checks=[check]
-    )
+    testing.check_family(book.make, {ours: reference}, **ROWS[name], checks=[check])
+
+
+@pytest.mark.parametrize("side", ["P", "Q"])
+def test_a_loose_tolerance_for_values_does_not_excuse_a_gradient(side):
+    def kl(p, q):
+        p, q = (
+            jax.tree.map(lambda x: x + 5e-4 * (x - jax.lax.stop_gradient(x)), form)
+            if name == side
+            else form
+            for name, form in zip("PQ", (p, q), strict=True)
+        )
+        return dx.kl_divergence(p, q)
+
+    book = FAMILIES["Exponential"]
+    with pytest.raises(AssertionError, match=f"in {side}"):
+        testing.check_family(book.make, {kl: book.kl}, **RATES, tolerance=1e-3, checks=["accuracy"])

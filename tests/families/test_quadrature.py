@@ -79,7 +79,7 @@ def test_every_measure(name):
         expected = rounded([integral(*rows) for integral in integrals.values()])
         assert_allclose(rounded([line(*rows) for line in lines]), expected, rtol=1e-8)
     ours = jax.jit(lambda p, q: [measure(book.make(p), book.make(q)) for measure in integrals])
-    assert_allclose(ours(np.float32(p), np.float32(q)), expected, rtol=book.tolerance)
+    assert_allclose(ours(np.float32(p), np.float32(q)), expected, rtol=1e-5)
 
 
 def test_poisson_is_a_sum():

@@ -98,9 +98,7 @@ def test_values_and_gradients(name, measure):
     truth = by_rows(reference)
     expected = rounded(truth(p, q))
     # An entropy crosses 0, where its error is absolute.
-    require_values(
-        values, expected, book.tolerance, measure, 0.1 if "entropy" in measure else 1e-10
-    )
+    require_values(values, expected, 1e-5, measure, 0.1 if "entropy" in measure else 1e-10)
     assert np.isfinite(in_p).all()
     assert np.isfinite(in_q).all()
 
@@ -109,7 +107,7 @@ def test_values_and_gradients(name, measure):
         covered &= (p[:, :2] != q).all(-1)
     p, q, in_p, in_q = (x[covered] for x in (p, q, in_p, in_q))
     slopes = row_gradients(lambda x: truth(x, q), p)
-    require_gradients(in_p[:, :-1], slopes[:, :-1], 1e-3, "in P")
+    require_gradients(in_p[:, :-1], slopes[:, :-1], 1e-4, "in P")
     assert_allclose(in_p[:, -1], slopes[:, -1], rtol=1e-3, atol=1e-20)
     if measure in ("renyi", "kl", "cross_entropy"):
         require_gradients(in_q, row_gradients(lambda x: truth(p, x), q), 1e-4, "in Q")
@@ -131,7 +129,7 @@ def test_float64(name, measure):
         values = jax.jit(ours)(p, q)
     assert values.dtype == np.float64
     expected = rounded(by_rows(reference)(p, q))
-    tolerance = 1e-12 if book.tolerance == 1e-5 else 1e-9
+    tolerance = 1e-12
     floor = 0.1 if measure == "entropy" else 1e-20
     assert_allclose(values, expected, rtol=tolerance, atol=tolerance * floor)
 
@@ -183,7 +181,7 @@ def test_the_orders_0_and_infinity_and_equal_rows(name):
     orders = np.repeat([inf, 0, inf, 0.3], count)[:, None]
     rows = np.float32(np.hstack([np.tile(p, (4, 1)), orders])), np.float32([*q, *q, *p, *p])
     values, *gradients = values_and_gradients(measures(book)["renyi"][0], *rows)
-    assert_allclose(values[:count], largest, rtol=book.tolerance)
+    assert_allclose(values[:count], largest, rtol=1e-5)
     # At order 0 it is -log Q(p > 0).
     assert_allclose(values[count : 2 * count], np.log([4, 2]) if name == "Uniform" else 0, 1e-6)
     assert_array_equal(values[2 * count :], 0)

@@ -21,7 +21,6 @@ class Textbook(NamedTuple):
     cross_entropy: Callable
     log_overlap: Callable | None  # log ∫ p^α q^(1-α)
     log_power: Callable | None  # log ∫ p^α
-    tolerance: float = 1e-5
     own_kl: Callable | None = None
 
     def entropy(self, p, q=None):
@@ -220,17 +219,15 @@ FAMILIES = {
         "++",
         dirichlet,
         *exponential_family(log_beta, flat=(1, 1)),
-        tolerance=1e-3,
     ),
     "Dirichlet": Textbook(
-        dx.Dirichlet, "+++", dirichlet, *exponential_family(log_beta, flat=(1, 1)), tolerance=1e-3
+        dx.Dirichlet, "+++", dirichlet, *exponential_family(log_beta, flat=(1, 1))
     ),
     "Gamma": Textbook(
         by_columns(dx.Gamma, "concentration", "rate"),
         "++",
         gamma,
         *exponential_family(log_gamma_normaliser, flat=(1, 0)),
-        tolerance=1e-3,
     ),
     "Exponential": Textbook(
         by_columns(dx.Exponential, "rate"),
@@ -258,7 +255,6 @@ FAMILIES = {
         gumbel,
         None,
         lambda p, alpha: (1 - alpha) * log(p[1]) + loggamma(alpha) - alpha * log(alpha),
-        tolerance=1e-3,
     ),
     "Uniform": Textbook(
         by_columns(dx.Uniform, "low", "high"),
@@ -276,13 +272,11 @@ FAMILIES = {
             lambda p: [p[1] * cos(p[0]), p[1] * sin(p[0])],
             flat=(0, 0),
         ),
-        tolerance=1e-3,
     ),
     "MultivariateNormal": Textbook(
         make_bivariate,
         "rr+r+",
         bivariate,
         *exponential_family(bivariate_normaliser, bivariate_natural, flat=(0, 0)),
-        tolerance=1e-3,
     ),
 }

@@ -49,6 +49,7 @@ def check_family(
     *,
     invalid: Numbers,
     tolerance: float = 1e-5,
+    gradient_tolerance: float = 1e-4,
     checks: Sequence[str] = CHECKS,
 ) -> None:
     """Raises `AssertionError` unless a family keeps the promises of divax's own.
@@ -66,8 +67,9 @@ def check_family(
         p: Rows of P's parameters. The first two should be easy, as the transforms use them.
         q: As many rows of Q's.
         invalid: One row that is no distribution.
-        tolerance: The relative error of values from 1e-10 up. A gradient may have 10 times this
-            in Q, and 100 times in P.
+        tolerance: The relative error of values from 1e-10 up.
+        gradient_tolerance: That of their gradients, in P and in Q, relative to a row's norm. The
+            transforms, which take second derivatives too, get twice this.
         checks: Which checks to run.
 
     Examples:
@@ -92,7 +94,7 @@ def check_family(
             "least two rows of parameters each, and invalid one row."
         )
     for measure, reference in references.items():
-        subject = _Subject(make, measure, reference, a, b, bad, tolerance)
+        subject = _Subject(make, measure, reference, a, b, bad, tolerance, gradient_tolerance)
         run_checks(subject, checks, CHECKS, digits=36)
 
 
@@ -160,6 +162,7 @@ class _Subject:
     q: np.ndarray
     invalid: np.ndarray
     tolerance: float
+    gradient_tolerance: float
 
     def _ours(self, p: Any, q: Any, **keywords: Any) -> Array:
         return self.measure(self.make(p), self.make(q), **keywords)
@@ -168,11 +171,8 @@ class _Subject:
         return np.array([self.reference(*rows) for rows in zip(exact(p), exact(q), strict=True)])
 
     def accuracy(self) -> None:
-        noise = np.random.default_rng(0).uniform(0.5, 1, self.p[_NEAR].shape) * [
-            [1e-2],
-            [2e-4],
-            [0],
-        ]
+        distances = [[1e-2], [2e-4], [0]]
+        noise = np.random.default_rng(0).uniform(0.5, 1, self.p[_NEAR].shape) * distances
         near = (self.p[_NEAR] * (1 + noise * (-1) ** np.arange(noise.shape[1]))).astype(np.float32)
         p, q = np.vstack([self.p, self.p[_NEAR]]), np.vstack([self.q, near])
         values, *gradients = values_and_gradients(self._ours, p, q)
@@ -182,9 +182,9 @@ class _Subject:
         covered = (abs(expected) >= 1e-10) & (abs(expected) < 1e20) & (p != q).any(-1)
         p, q = p[covered], q[covered]
         in_p = row_gradients(lambda x: self._exact(x, q), p)
-        require_gradients(gradients[0][covered], in_p, 100 * self.tolerance, f"{name} in P")
+        require_gradients(gradients[0][covered], in_p, self.gradient_tolerance, f"{name} in P")
         in_q = row_gradients(lambda x: self._exact(p, x), q)
-        require_gradients(gradients[1][covered], in_q, 10 * self.tolerance, f"{name} in Q")
+        require_gradients(gradients[1][covered], in_q, self.gradient_tolerance, f"{name} in Q")
 
     def edges(self) -> None:
         names = ["easy", "equal", "masked", "invalid", "NaN"]
@@ -204,5 +204,5 @@ class _Subject:
 
     def transforms(self) -> None:
         check_transforms(
-            self._ours, self._exact, self.p[:2], self.q[:2], min(20 * self.tolerance, 1e-3)
+            self._ours, self._exact, self.p[:2], self.q[:2], 2 * self.gradient_tolerance
         )
