@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.optimize
+import scipy.special
 
 import divax as dx
 from tests import oracle
@@ -125,36 +127,106 @@ def test_distillation_at_the_recorded_temperature():
             )
 
 
+def nearest_pair(p, q, in_p, in_q):
+    """The least KL of all pairs with these lists, by a search over the unlisted probabilities."""
+
+    def pair(free):
+        sides = zip((p, q), (in_p, in_q), np.split(free, 2), strict=True)
+        for x, listed, logits in sides:
+            shares = scipy.special.softmax(np.where(listed, -np.inf, logits))
+            yield np.where(listed, x, shares * x[~listed].sum())
+
+    def kl(free):
+        return scipy.special.rel_entr(*pair(free)).sum()
+
+    bounds = [(-12, 12)] * 2 * len(p)
+    found = scipy.optimize.minimize(
+        kl, np.zeros(2 * len(p)), bounds=bounds, method="SLSQP", tol=1e-13
+    )
+    return found.fun
+
+
+def likeliest(z, k):
+    return np.argsort(np.argsort(-z)) < k
+
+
+def test_two_lists_give_the_least_kl_that_they_allow():
+    a = Z[0] / 2
+    b = STUDENT[0] * np.float32([[0.5], [0.5], [0.1], [-0.1], [-0.5], [-1], [-3]])
+    found = dx.kl_divergence(dx.TopK.from_logits(a, 3), dx.TopK.from_logits(b, 4))
+    p, q = scipy.special.softmax(np.float64([a, b]), -1)
+    expected = list(map(nearest_pair, p, q, likeliest(a, 3), likeliest(b, 4)))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def listed(z, k, with_tail):
+    form = dx.TopK.from_logits(z, k)
+    if with_tail:
+        return form
+    # Reversed, and with so many empty slots that the classes are matched by sorting.
+    empty = [(0, 0)] * (z.ndim - 1) + [(0, 64)]
+    arrays = form.log_probs, form.indices
+    return dx.TopK(*(jnp.pad(x[..., ::-1], empty, constant_values=-1) for x in arrays))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("with_tails", [True, False])
-def test_two_lists_meet_on_their_common_classes(with_tails):
-    def listed(z, k):
-        form = dx.TopK.from_logits(z, k)
-        if with_tails:
-            return form
-        # Reversed, and with so many empty slots that the classes are matched by sorting.
-        empty = [(0, 0)] * (z.ndim - 1) + [(0, 64)]
-        arrays = form.log_probs, form.indices
-        return dx.TopK(*(jnp.pad(x[..., ::-1], empty, constant_values=-1) for x in arrays))
+def test_the_gradient_of_two_lists(with_tails):
+    first = Z / 2
+    second = STUDENT * np.float32([0.5, 0.1, -0.3])[:, None, None]
+    in_p = likeliest(first, 4)
+    in_q = likeliest(second, 6)
 
-    def ours(a, b):
-        return dx.kl_divergence(listed(a, 4), listed(b, 6))
+    def ours(x, y):
+        return dx.kl_divergence(listed(x, 4, with_tails), listed(y, 6, with_tails))
 
-    common = (np.argsort(np.argsort(-Z)) < 4) & (np.argsort(np.argsort(-STUDENT)) < 6)
+    def plain(x, y):
+        p, q = jax.nn.softmax(x), jax.nn.softmax(y)
+        a, t, b, u = (
+            jnp.where(m, x, 0).sum(-1)
+            for x, m in ((p, in_p & ~in_q), (p, ~in_p), (q, in_q & ~in_p), (q, ~in_q))
+        )
 
-    def plain(a, b):
-        p, q = jax.nn.softmax(a), jax.nn.softmax(b)
-        p_rest, q_rest = (jnp.where(common, 0, x).sum(-1) for x in (p, q))
-        return jnp.where(common, p * jnp.log(p / q), 0).sum(-1) + p_rest * jnp.log(p_rest / q_rest)
+        def term(x, y):
+            return x * jnp.log(jnp.where(x > 0, x, 1) / y)
+
+        rest = jnp.where(a * b > t * u, term(a, u) + term(t, b), term(a + t, b + u))
+        return jnp.where(in_p & in_q, term(p, q), 0).sum(-1) + rest
 
     def with_gradients(f):
-        return jax.jit(
-            lambda: (f(Z, STUDENT), *jax.grad(lambda *x: f(*x).sum(), (0, 1))(Z, STUDENT))
-        )()
+        gradient = jax.grad(lambda *x: f(*x).sum(), (0, 1))
+        return jax.jit(lambda *x: (f(*x), *gradient(*x)))(first, second)
 
     for x, y in zip(with_gradients(ours), with_gradients(plain), strict=True):
         np.testing.assert_allclose(x, y, rtol=2e-4, atol=2e-5)
-    assert (dx.kl_divergence(listed(Z, 4), listed(Z, 4)) == 0).all()
+    assert (ours(Z, Z) < 1e-11).all()
+    assert (dx.kl_divergence(listed(Z, 4, with_tails), listed(Z, 4, with_tails)) == 0).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_tails", [True, False])
+@pytest.mark.parametrize("name", ["kl_divergence", "jeffreys_divergence", "total_variation"])
+def test_two_lists_never_exceed_the_full_divergence(name, with_tails):
+    """Peaked rows too, whose tails are lost in rounding; and lists of any classes."""
+    random = np.random.default_rng(1)
+    z = random.standard_normal((2, 3000, 5)) * random.choice([0.3, 2, 8, 30], (3000, 1))
+    logs = scipy.special.log_softmax(z, -1)
+    order = np.argsort(random.random(z.shape) if with_tails else -z)
+    ranked = np.take_along_axis(logs, order, -1)
+    tails = np.float32(scipy.special.logsumexp(ranked[..., 3:], -1)) if with_tails else [None] * 2
+    p, q = (
+        dx.TopK(np.float32(ranked[n, :, :3]), order[n, :, :3], log_tail=tails[n]) for n in (0, 1)
+    )
+    difference = np.exp(logs[0]) - np.exp(logs[1])
+    full = {
+        "kl_divergence": np.exp(logs[0]) * (logs[0] - logs[1]),
+        "jeffreys_divergence": difference * (logs[0] - logs[1]),
+        "total_variation": abs(difference) / 2,
+    }[name].sum(-1)
+    measure = getattr(dx, name)
+    assert (measure(p, q) <= full * (1 + 1e-5) + 1e-6).all()
+    gradients = jax.grad(lambda *x: measure(*x).sum(), (0, 1), allow_int=True)(p, q)
+    assert all(np.isfinite(x.log_probs).all() for x in gradients)
 
 
 @pytest.mark.slow
@@ -162,7 +234,10 @@ def test_two_served_lists_with_repeats_gaps_and_nothing_in_common():
     with np.errstate(divide="ignore"):
         p = dx.TopK(np.log([[0.5, 0.3, 0.5], [0.9, 0, 0]]), [[7, 2, 7], [1, -1, -1]])
         q = dx.TopK(np.log([[0.25, 0.7], [0.6, 0]]), [[7, 4], [3, -1]])
-    np.testing.assert_allclose(dx.kl_divergence(p, q), [0.5 * np.log(2 * 2 / 3), 0], rtol=1e-5)
+    expected = scipy.special.rel_entr(
+        [[0.5, 0.3, 0.2], [0.9, 0.1, 0]], [[0.25, 0.05, 0.7], [0.4, 0.6, 0]]
+    )
+    np.testing.assert_allclose(dx.kl_divergence(p, q), expected.sum(-1), rtol=1e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")

@@ -6,10 +6,27 @@ With L the listed classes, both sides become distributions over k + 1 outcomes:
 
 Merging outcomes can only lower an f-divergence, so the result is a lower bound of the full one. P's
 bucket is its **tail**. It is given, or is inferred from the listed classes; bucket.py sums Q's.
+
+If Q is a list too, some of q' is unknown. It is filled in as near to P as Q's list allows, which
+keeps the lower bound. Apart from the classes that both list, let
+
+    a = P's mass on the classes that only P lists          t = P's tail
+    b = Q's mass on the classes that only Q lists          u = Q's tail.
+
+By Jensen's inequality, it would be nearest to spread Q's b + u in proportion to P's a + t. But the
+classes that only P lists are in Q's tail, and so can get at most u. That limit binds if ab > tu:
+
+                  q_i, if only P lists i          Q's bucket
+    ab <= tu      p_i (b + u) / (a + t)           t (b + u) / (a + t)
+    ab >  tu      p_i u / a                       b
+
+This gives every f-divergence its least value over all pairs that have these lists. The smallest
+listed probability would be a tighter limit, and a wrong one: a list need not hold the likeliest.
 """
 
 import functools
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,26 +82,45 @@ def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
     return tail, jnp.where(tail > 0, log_tail, -jnp.inf), low
 
 
-def _closest_tail(
-    log_tail: Array, low: Array, log_bucket: Array, log_probs: Array, stored: np.dtype
-) -> tuple[Array, Array]:
-    """For a `TopK` as Q: of the tails that its rounding allows, the closest to P's bucket.
+class _List(NamedTuple):
+    """A checked list. `log_tail + tail_low` is the tail's logarithm in two floats."""
 
-    The tail 1 - Σ exp(log_probs) is known only to about 1e-7. A confident row's rounds to 0,
-    which would make KL infinite, and not a lower bound.
+    slots: Slots
+    valid: Array
+    log_probs: Array
+    tail: Array
+    log_tail: Array
+    tail_low: Array
+
+    def rows(self, log_probs: Array, log_bucket: Array) -> Rows:
+        """These k + 1 outcomes, as rows that are NaN where this list is invalid."""
+        logits = poison(joined(log_probs, log_bucket), self.valid > 0)
+        return finite_rows(logits, joined(jnp.zeros_like(log_probs), self.tail_low))
+
+    def with_tail_raised(self, log_tail: Array) -> "_List":
+        """This list, with a tail of at least this."""
+        raised = log_tail > self.log_tail
+        return self._replace(
+            log_tail=jnp.where(raised, log_tail, self.log_tail),
+            tail_low=jnp.where(raised, 0, self.tail_low),
+        )
+
+
+def _log_hidden_mass(log_probs: Array, stored: np.dtype) -> Array:
+    """The log of the most that rounding can hide from an inferred tail: about 1e-7 in float32.
+
+    A confident row's tail rounds to 0. Taken at its word, that would make KL infinite, and not a
+    lower bound. So a tail may be raised by this much toward the other side's.
     """
     logs = lax.stop_gradient(jnp.where(log_probs == -jnp.inf, 0, log_probs))
     spread = jnp.sum(jnp.exp(logs) * abs(logs), axis=-1, keepdims=True)
-    hidden = spread * float(jnp.finfo(stored).eps) + 2 * float(jnp.finfo(logs.dtype).eps)
-    least = jnp.minimum(log_bucket, log(hidden))
-    raised = least > log_tail
-    return jnp.where(raised, least, log_tail), jnp.where(raised, 0, low)
+    return log(spread * float(jnp.finfo(stored).eps) + 2 * float(jnp.finfo(logs.dtype).eps))
 
 
 def _teacher(
     classes: int | None, slots: Slots, log_tail: Array | None, keep: Array | None
 ) -> list[Array]:
-    """1 if a row is valid; its log-probabilities; and its tail as `_inferred_tail` gives one."""
+    """The fields of a `_List` that follow its slots."""
     slots = slots._replace(log_probs=jnp.where(slots.indices < 0, -jnp.inf, slots.log_probs))
     log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
     invalid = any_of(slots.faults(classes, log_tail).values())
@@ -97,39 +133,68 @@ def _teacher(
     return [valid.astype(log_probs.dtype), log_probs, *tail]
 
 
-def _checked(top_k: TopKRows, keep: Array | None, backend: Backend) -> tuple[Slots, list[Array]]:
-    """Each listed class once, and what `_teacher` gives."""
-    slots, given = top_k.slots(backend.dtype), top_k.log_probs.array
-    of_list = replace(backend, axis=ClassAxis(given.shape[-1]))
+def _checked(top_k: TopKRows, keep: Array | None, backend: Backend) -> _List:
+    slots = top_k.slots(backend.dtype)
+    of_list = replace(backend, axis=ClassAxis(slots.indices.shape[-1]))
     # A gradient keeps a kernel's inputs, and `debug_infs` would stop at an empty slot's -inf.
     finite = slots._replace(log_probs=jnp.where(slots.indices < 0, 0, slots.log_probs))
     check = functools.partial(_teacher, top_k.classes)
-    return slots, fused(check, finite, top_k.log_tail, keep, backend=of_list)
+    return _List(slots, *fused(check, finite, top_k.log_tail, keep, backend=of_list))
 
 
-def _over_common_classes(
-    p: TopKRows, q: TopKRows, keep: Array | None, backend: Backend
+def _log_total(*logs: Array) -> Array:
+    """The log of the total mass of these outcomes."""
+    parts = functools.reduce(joined, logs)
+    return log_sum_exp(parts, ClassAxis(parts.shape[-1]))
+
+
+def _log_share(part: Array, whole: Array) -> Array:
+    """`log(part / whole)` from their logarithms, where 0 / 0 is 1."""
+    return jnp.where(whole == -jnp.inf, 0, part - jnp.where(whole == -jnp.inf, 0, whole))
+
+
+def _two_lists(
+    p_rows: TopKRows, q_rows: TopKRows, keep: Array | None, backend: Backend
 ) -> tuple[Rows, Rows]:
-    """Both sides in P's slots. A class that only one side lists joins that side's tail."""
-    (p_slots, p_side), (q_slots, q_side) = (_checked(x, keep, backend) for x in (p, q))
-    in_q, places = find_slots(p_slots.indices, q_slots.indices)
-    in_p, _ = find_slots(q_slots.indices, p_slots.indices)
+    """P, and the Q that is nearest to it, in P's slots. a, b, t and u are logarithms here."""
+    p = _checked(p_rows, keep, backend)
+    q = _checked(q_rows, keep, backend)
+    in_q, places = find_slots(p.slots.indices, q.slots.indices)
+    in_p, _ = find_slots(q.slots.indices, p.slots.indices)
+    a = _log_total(jnp.where(in_q, -jnp.inf, p.log_probs))
+    b = _log_total(jnp.where(in_p, -jnp.inf, q.log_probs))
 
-    def bucket(side: list[Array], is_common: Array) -> Array:
-        parts = joined(jnp.where(is_common, -jnp.inf, side[1]), side[3])
-        return log_sum_exp(parts, ClassAxis(parts.shape[-1]))
+    def allowing_for_rounding(
+        rows: TopKRows, side: _List, only_here: Array, only_there: Array, other_tail: Array
+    ) -> _List:
+        """If Q's tail is inferred, and can hide h: u becomes clip(a + min(t, h) [t > b], u, u + h).
 
-    p_bucket, q_bucket = bucket(p_side, in_q), bucket(q_side, in_p)
-    if q.log_tail is None:
-        stored = q.log_probs.array.dtype
-        q_bucket, _ = _closest_tail(q_bucket, jnp.zeros_like(q_bucket), p_bucket, q_side[1], stored)
+        That is as near as it can get to the mass that P has in Q's tail. P's is treated alike.
+        """
+        if rows.log_tail is not None:
+            return side
+        hidden = _log_hidden_mass(side.log_probs, rows.log_probs.array.dtype)
+        unlisted = jnp.where(other_tail > only_here, jnp.minimum(other_tail, hidden), -jnp.inf)
+        wanted = _log_total(only_there, unlisted)
+        return side.with_tail_raised(jnp.minimum(wanted, _log_total(side.log_tail, hidden)))
 
-    def rows(log_probs: Array, log_bucket: Array, valid: Array) -> Rows:
-        logits = joined(jnp.where(in_q, log_probs, -jnp.inf), log_bucket)
-        return finite_rows(poison(logits, valid > 0), None)
+    p_tail = p.log_tail
+    p = allowing_for_rounding(p_rows, p, a, b, q.log_tail)
+    q = allowing_for_rounding(q_rows, q, b, a, p_tail)
+    t = p.log_tail
+    u = q.log_tail
 
-    q_listed = jnp.take_along_axis(q_side[1], places, axis=-1)
-    return rows(p_side[1], p_bucket, p_side[0]), rows(q_listed, q_bucket, q_side[0])
+    is_limited = a + b > t + u
+    p_rest = _log_total(a, t)
+    q_rest = _log_total(b, u)
+    # Dividing first makes the bucket exactly u when both sides list the same classes.
+    filled = jnp.where(
+        is_limited, _log_share(p.log_probs, a) + u, _log_share(p.log_probs, p_rest) + q_rest
+    )
+    bucket = jnp.where(is_limited, b, _log_share(t, p_rest) + q_rest)
+    filled = jnp.where(p.log_probs == -jnp.inf, -jnp.inf, filled)
+    q_listed = jnp.where(in_q, jnp.take_along_axis(q.log_probs, places, axis=-1), filled)
+    return p.rows(p.log_probs, t), q.rows(q_listed, bucket)
 
 
 def coarsen(
@@ -138,29 +203,24 @@ def coarsen(
     """`sides`, of which at least one is `TopKRows`, over k + 1 classes."""
     top_k, *second = (side for side in sides if isinstance(side, TopKRows))
     if second:
-        return _over_common_classes(top_k, second[0], keep, backend)
-    others, given = (
-        [side for side in sides if not isinstance(side, TopKRows)],
-        top_k.log_probs.array,
-    )
-    slots, (valid, log_probs, tail, log_tail, tail_low) = _checked(top_k, keep, backend)
+        return _two_lists(top_k, second[0], keep, backend)
+    others = [side for side in sides if not isinstance(side, TopKRows)]
+    stored = top_k.log_probs.array.dtype
+    listed = _checked(top_k, keep, backend)
 
     coarse = None
     if others:
-        partner = log_probs, log_tail
-        coarse, log_bucket = coarsened(others[0], keep, slots.indices, partner, backend)
+        partner = listed.log_probs, listed.log_tail
+        coarse, log_bucket = coarsened(others[0], keep, listed.slots.indices, partner, backend)
         if top_k.log_tail is None:
             # With no class left to hold it, a tail this small is the input's rounding.
-            rounding = 8 * float(max(jnp.finfo(given.dtype).eps, jnp.finfo(jnp.float32).eps))
-            limit = jnp.where(slots.listed == top_k.classes, SUM_TOLERANCE, rounding)
+            rounding = 8 * float(max(jnp.finfo(stored).eps, jnp.finfo(jnp.float32).eps))
+            limit = jnp.where(listed.slots.listed == top_k.classes, SUM_TOLERANCE, rounding)
             nothing_left = is_masked_out(log_bucket, jnp.zeros_like(log_bucket))
-            log_tail = jnp.where(nothing_left & (tail <= limit), -jnp.inf, log_tail)
+            is_rounding = nothing_left & (listed.tail <= limit)
+            listed = listed._replace(log_tail=jnp.where(is_rounding, -jnp.inf, listed.log_tail))
             if top_k is sides[1]:
-                log_tail, tail_low = _closest_tail(
-                    log_tail, tail_low, log_bucket, log_probs, given.dtype
-                )
-    listed = finite_rows(
-        poison(joined(log_probs, log_tail), valid > 0),
-        joined(jnp.zeros_like(log_probs), tail_low),
-    )
-    return tuple(listed if side is top_k or coarse is None else coarse for side in sides)
+                hidden = _log_hidden_mass(listed.log_probs, stored)
+                listed = listed.with_tail_raised(jnp.minimum(log_bucket, hidden))
+    rows = listed.rows(listed.log_probs, listed.log_tail)
+    return tuple(rows if side is top_k or coarse is None else coarse for side in sides)
