@@ -25,7 +25,7 @@ FORMS = {
     "Dirichlet": lambda: dx.Dirichlet(X),
     "MultivariateNormal": lambda: dx.MultivariateNormal(X[0], scale_tril=X[..., None] * np.eye(5)),
     "Independent": lambda: dx.Independent(dx.Gamma(X, X[0, 0])),
-    "Product": lambda: dx.Product(dx.Logits(X), dx.Normal(0.0, X[0, :, 0])),
+    "Product": lambda: dx.Product(dx.Logits(X), dx.Normal(X[..., 0], X[0, :, 0])),
 }
 
 

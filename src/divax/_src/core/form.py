@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
@@ -90,10 +91,11 @@ class Form:
         ((2,), (2,))
     """
 
-    # Only the named fields belong to the pytree, and not what a `cached_property` has stored.
-    __slots__ = ("__dict__", "__weakref__", "_dynamic", "_static")
-    _dynamic: tuple[str, ...]
+    # The names of the options that are static. The fields themselves are in `__dict__`.
+    __slots__ = ("__dict__", "__weakref__", "_static")
     _static: tuple[str, ...]
+    # A `cached_property` stores its value beside the fields, but is not one of them.
+    _cached: ClassVar[frozenset[str]] = frozenset()
     __iter__ = None  # Or Python would loop over the rows by indexing them.
 
     # For each field that can vary from row to row, how many of its last axes one row has.
@@ -112,17 +114,16 @@ class Form:
             if not (name in static or unset or nested):
                 x: Any = real_array(value, f"{type(self).__name__}'s {name}")
                 fields[name] = snapshot(x) if isinstance(x, np.ndarray) else x
-        self._set_fields(vars(self) | fields, static)
+        self._set_fields(fields, static)
 
     def _set_fields(self, fields: Mapping[str, Any], static: tuple[str, ...]) -> Self:
         vars(self).update(fields)
         object.__setattr__(self, "_static", static)
-        object.__setattr__(self, "_dynamic", tuple(name for name in fields if name not in static))
         return self
 
     @property
     def _fields(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in (*self._dynamic, *self._static)}
+        return {name: x for name, x in vars(self).items() if name not in self._cached}
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise FrozenInstanceError(
@@ -165,6 +166,8 @@ class Form:
         return self.map_rows(rows)
 
     def __init_subclass__(cls) -> None:
+        attributes = (item for base in cls.__mro__ for item in vars(base).items())
+        cls._cached = frozenset(name for name, x in attributes if isinstance(x, cached_property))
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
         # Exported programs store this name, so divax's own do not depend on the file they are in.
         module = "divax" if cls.__module__.startswith("divax.") else cls.__module__
@@ -177,9 +180,10 @@ class Form:
             )
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        fields = vars(self)
-        keyed = [(jax.tree_util.GetAttrKey(name), fields[name]) for name in self._dynamic]
-        return keyed, (self._dynamic, tuple((name, fields[name]) for name in self._static))
+        fields = self._fields
+        numbers = tuple((name, fields.pop(name)) for name in self._static)
+        keyed = [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()]
+        return keyed, (tuple(fields), numbers)
 
     @classmethod
     def _unflatten(cls, structure: Any, leaves: Any) -> Self:
