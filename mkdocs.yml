@@ -16,6 +16,8 @@ nav:
       - distributions.md
       - experiments.md
       - estimating.md
+      - neighbors.md
+      - libraries.md
       - comparing.md
       - extending.md
   - Reference:

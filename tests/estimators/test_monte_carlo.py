@@ -123,7 +123,7 @@ def test_summing_over_components_quiets_the_weights_gradient():
     def gradients(logits, key):
         def kl(wrap, logits):
             p = dx.Mixture(dx.Logits(logits), dx.Normal(jnp.array([-3.0, 5.0]), 0.5))
-            return dx.monte_carlo_kl(wrap(p), dx.Normal(0.0, 4.0), key, 16).value
+            return dx.monte_carlo_kl(wrap(p), dx.Normal(0.0, 4.0), key, 16, gradient="score").value
 
         return [jax.grad(kl, 1)(wrap, logits)[0] for wrap in (lambda p: p, Opaque)]
 
@@ -276,3 +276,25 @@ def test_the_first_invalid_row_that_is_kept_is_named():
         entropy(scale)
     with pytest.raises(ValueError, match=message), dx.explain_nans():
         jax.jit(entropy)(scale)
+
+
+@slow
+def test_a_weight_of_zero_has_its_slope():
+    loc = np.array([0.0, 0.5])
+
+    def exact(w):
+        return stats.entropy(stats.norm.pdf(GRID[:, None], loc) @ w, stats.norm.pdf(GRID, 2))
+
+    def kl(w, key):
+        p = dx.Mixture(dx.Counts(w), dx.Normal(jnp.asarray(loc), 1.0))
+        return dx.monte_carlo_kl(p, dx.Normal(2.0, 1.0), key, 20).value
+
+    slope = (exact([1, 1e-6]) - exact([1, 0])) / 1e-6
+    assert_unbiased(repeated(jax.grad(kl), [1.0, 0.0])[:, 1], slope)
+
+
+@slow
+def test_labels_are_smoothed_over_the_classes_that_q_has():
+    q = dx.Logits(jnp.zeros(3), where=[True, True, False])
+    value, error = dx.monte_carlo_kl(dx.Labels(0, 0.2, classes=3), q, KEY, 4000)
+    assert abs(value - stats.entropy([0.9, 0.1], [0.5, 0.5])) < 4 * error < 0.05

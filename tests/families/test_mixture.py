@@ -24,13 +24,13 @@ def test_log_prob_far_into_the_tails(weights):
 
 
 def test_each_row_is_sampled_by_itself():
-    x = dx.Mixture(WEIGHTS[1], dx.Normal(np.stack([LOC, LOC]), SCALE)).sample(KEY, 4000)
+    x = dx.Mixture(WEIGHTS[1], dx.Normal(np.stack([LOC, LOC]), SCALE)).sample(KEY, 40_000)
 
     def cdf(x):
         return stats.norm.cdf(x[:, None], LOC, SCALE) @ WEIGHTS[1]
 
     assert min(stats.kstest(column, cdf).pvalue for column in np.asarray(x).T) > 0.01
-    assert abs(np.corrcoef(x.T)[0, 1]) < 0.06
+    assert abs(np.corrcoef(x.T)[0, 1]) < 0.02
 
 
 def test_vector_components():
@@ -80,3 +80,25 @@ def test_errors(message, call):
 def test_padded_weights_give_their_padding_no_mass():
     mixture = dx.Mixture(dx.Logits([0.0, 0.0, 9.0], classes=2), dx.Normal([-1.0, 1.0], 1.0))
     assert_allclose(mixture.log_prob(0.0), -0.5 - np.log(2 * np.pi) / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("form", [lambda w: w, dx.Counts])
+def test_a_weight_of_zero_has_its_slope(form):
+    densities = stats.norm(LOC, SCALE).pdf(1.5)
+    slope = jax.grad(lambda w: dx.Mixture(form(w), dx.Normal(LOC, SCALE)).log_prob(1.5))(WEIGHTS[0])
+    assert_allclose(slope, densities / (WEIGHTS[0] @ densities) - 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("members", "miss"),
+    [
+        (dx.Logits(np.float32([[20, 0], [19, 0], [21, 0]])), special.expit([-20, -19, -21])),
+        (dx.Bernoulli(logits=np.float32([-20, -19, -21])), special.expit([-20, -19, -21])),
+        (dx.Poisson(np.float32([1, 2, 3]) / 2**30), np.array([1, 2, 3]) / 2**30),
+    ],
+    ids=["Logits", "Bernoulli", "Poisson"],
+)
+def test_log_prob_near_certainty_keeps_its_digits(members, miss):
+    value, slope = jax.value_and_grad(lambda w: dx.Mixture(w, members).log_prob(0))(WEIGHTS[1])
+    assert_allclose(value, -WEIGHTS[1] @ miss, rtol=1e-5)
+    assert_allclose(slope, WEIGHTS[1] @ miss - miss, atol=1e-5 * miss.max())

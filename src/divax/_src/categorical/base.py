@@ -62,6 +62,30 @@ class Categorical(Form, ABC):
 
         return sampling.sample(self, key, as_shape(shape))
 
+    def sample_and_log_prob(
+        self, key: Array, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """`sample(key, shape)`, and its `log_prob`. Both have the shape `shape + batch_shape`.
+
+        Examples:
+            >>> action, log_prob = dx.Logits([0.0, -jnp.inf]).sample_and_log_prob(jax.random.key(0))
+            >>> print(action, jnp.exp(log_prob))
+            0 1.0
+        """
+        x = self.sample(key, shape)
+        return x, self.log_prob(x)
+
+    def mode(self) -> Array:
+        """The likeliest class of each row, of shape `batch_shape`. A tie goes to the first.
+
+        Examples:
+            >>> print(dx.Logits([1.0, 2.0, 9.0], where=[True, True, False]).mode())
+            1
+        """
+        from divax._src.categorical import sampling
+
+        return sampling.mode(self)
+
     @property
     @abstractmethod
     def shape(self) -> Shape:
@@ -119,6 +143,18 @@ class Dense(Categorical, ABC):
     """A form with one number for each class."""
 
     x: Array
+
+    @property
+    def probs(self) -> Array:
+        """The probabilities, of shape `batch_shape + (classes,)`, with every option applied.
+
+        Examples:
+            >>> print(dx.Counts([0, 2], pseudocount=1).probs)
+            [0.25 0.75]
+        """
+        from divax._src.categorical import sampling
+
+        return sampling.probs(self)
 
     @property
     def shape(self) -> Shape:

@@ -1,23 +1,29 @@
-"""`log_prob` and `sample` of the categorical forms."""
+"""`log_prob`, `probs`, `mode` and `sample` of the categorical forms."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.autodiff.poison import poison
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import Labels, as_int32
+from divax._src.categorical.logits import Logits
+from divax._src.categorical.materialize import materialize
 from divax._src.categorical.pairing import layout_of, log_probabilities
+from divax._src.categorical.side import Side
+from divax._src.categorical.tangents import differentiable_view
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.debugging import explain
 from divax._src.core.form import Numbers, real_array
-from divax._src.core.layout import Shape, broadcast_samples, with_rank
-from divax._src.core.precision import in_host_precision, read_once
+from divax._src.core.layout import Features, Shape, broadcast_samples, with_rank
+from divax._src.core.precision import at_most, in_host_precision, read_once
 from divax._src.core.problems import Problem, not_advising
-from divax._src.core.sharding import pick, whole_rows
+from divax._src.core.sharding import on_shards, pick, whole_rows
 
 
 def log_prob(form: Categorical, x: Numbers) -> Array:
@@ -26,30 +32,61 @@ def log_prob(form: Categorical, x: Numbers) -> Array:
     return _if_valid(form, *in_host_precision(_log_prob, form.with_traced_options(), x))
 
 
+def probs(form: Categorical) -> Array:
+    """The probabilities, with classes last and no padding. Under `jit`, an invalid row is NaN."""
+    return _if_valid(form, *in_host_precision(_probs, form.with_traced_options()))
+
+
+def mode(form: Categorical) -> Array:
+    """As `Categorical.mode`. Under `jit`, an invalid row gives -1."""
+    return _if_valid(form, *in_host_precision(_mode, form.with_traced_options()))
+
+
 def sample(form: Categorical, key: Array, shape: Shape) -> Array:
     """As `Categorical.sample`. Under `jit`, an invalid row gives -1."""
-    return _if_valid(form, *_sample(form.with_traced_options(), key, shape))
+    weights, invalid = in_host_precision(_weights, form.with_traced_options())
+    return _if_valid(form, _sample(weights, key, shape), invalid)
 
 
-def _table(form: Categorical) -> Array:
+def check_lists_every_class(form: Categorical) -> None:
+    """Raises unless every row of `form` gives the probability of every class."""
     if form.lists_classes:
         raise TypeError(
             f"{type(form).__name__} lists only some classes, so it has no log_prob or sample. "
             "Use the logits that it came from."
         )
     if isinstance(form, Labels) and form.classes is None:
-        raise ValueError("log_prob and sample need the number of classes. Pass classes= to Labels.")
+        raise ValueError(
+            "log_prob, sample and Mixture need the number of classes. Pass classes= to Labels."
+        )
     if isinstance(form, Labels) and form.ignore is not None:
         raise ValueError(
             "An ignored label is no distribution, so these Labels have no log_prob or sample. "
             "Leave ignore= out, put any class in those rows, and mask the results."
         )
-    return log_probabilities(form)
+
+
+def smoothed_beside(p: Labels, q: Categorical) -> Logits:
+    """Smoothed labels as a measure reads them: with no share for the classes that Q masks out."""
+    check_lists_every_class(p)
+    check_lists_every_class(q)
+    side = _side(p, q)
+    return Logits(poison(jnp.where(side.support, side.log_weight, -jnp.inf), side.valid))
+
+
+def _side(*forms: Categorical) -> Side:
+    """The view of the first form."""
+    forms = read_once(forms)
+    layout = layout_of(dict(zip("pq", forms, strict=False)), axis=-1)
+    encoded = tuple(form.rows(layout) for form in at_most(forms, layout.dtype))
+    rows, axis = materialize(encoded, None, ClassAxis(layout.classes), layout.dtype)
+    return differentiable_view(rows, None, axis, layout.dtype).sides[0]
 
 
 @jax.jit
 def _log_prob(form: Categorical, x: Array) -> tuple[Array, Array]:
-    table = _table(form)
+    check_lists_every_class(form)
+    table = log_probabilities(form)
     rank = len(broadcast_samples(x.shape, table.shape[:-1]))
     index = with_rank(as_int32(x), rank)
     is_class = (index >= 0) & (index < table.shape[-1])
@@ -60,12 +97,69 @@ def _log_prob(form: Categorical, x: Array) -> tuple[Array, Array]:
     return value[..., 0] - jnp.where(is_class, 0, jnp.inf), jnp.isnan(value).any()
 
 
+@jax.jit
+def _probs(form: Categorical) -> tuple[Array, Array]:
+    side = _side(form)
+    return poison(side.prob, side.valid), ~side.valid.all()
+
+
+@jax.jit
+def _mode(form: Categorical) -> tuple[Array, Array]:
+    check_lists_every_class(form)
+    side = _side(lax.stop_gradient(form))
+    # The logarithms tell apart two classes whose weights both round to 1.
+    likeliest = whole_rows(jnp.where(side.support, side.log_weight, -jnp.inf)).argmax(-1)
+    return jnp.where(side.valid[..., 0], likeliest.astype(jnp.int32), -1), ~side.valid.all()
+
+
+@jax.jit
+def _weights(form: Categorical) -> tuple[Array, Array]:
+    check_lists_every_class(form)
+    side = _side(lax.stop_gradient(form))
+    return poison(side.weight, side.valid), ~side.valid.all()
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def _sample(form: Categorical, key: Array, shape: Shape) -> tuple[Array, Array]:
-    table = whole_rows(lax.stop_gradient(_table(form)))
-    drawn = jax.random.categorical(key, table, shape=shape + table.shape[:-1])
-    invalid = with_rank(jnp.isnan(table[..., 0]), drawn.ndim)
-    return jnp.where(invalid, -1, drawn), invalid.any()
+def _sample(weights: Array, key: Array, shape: Shape) -> Array:
+    *batch, classes = weights.shape
+    count = math.prod(shape)
+    levels = (classes - 1).bit_length()
+    bits = jax.random.bits(key, (levels, *batch, count), jnp.uint32)
+
+    def on_shard(inputs: list[Features], axis: ClassAxis) -> list[Array]:
+        weights, *bits = (x.array for x in inputs)
+        return [_descend(weights, bits, count)]
+
+    inputs = [Features(x) for x in (weights, *bits)]
+    (drawn,) = on_shards(on_shard, inputs, ClassAxis(classes), weights.ndim)
+    return jnp.moveaxis(drawn, -1, 0).reshape((*shape, *batch))
+
+
+def _descend(weights: Array, bits: list[Array], count: int) -> Array:
+    """`count` classes for each row, on a last axis, by a walk down a binary tree of sums.
+
+    Folding a row in half adds node i + n/2 to node i, and doing so until one node is left builds
+    the tree. A sample starts at that root, and picks a child in proportion to its weight. So memory
+    grows as classes + samples × log(classes). And each choice is between two sums, with 32 fresh
+    bits, so a long tail of tiny probabilities keeps its mass. In float32 a running sum rounds such
+    a tail away, and the Gumbel-max trick's noise never reaches it.
+    """
+    tree = []
+    for _ in bits:
+        padding = [(0, 0)] * (weights.ndim - 1) + [(0, weights.shape[-1] % 2)]
+        left, right = jnp.split(jnp.pad(weights, padding), 2, axis=-1)
+        tree.append((left, right))
+        weights = left + right
+
+    node = jnp.zeros_like(weights, jnp.int32, shape=(*weights.shape[:-1], count))
+    for children, random in zip(reversed(tree), bits, strict=True):
+        half = children[0].shape[-1]
+        left, right = (jnp.take_along_axis(x, node, -1, mode="clip") for x in children)
+        # Floats are densest near 0, so the small uniform numbers pick the lighter child.
+        uniform = (random.astype(weights.dtype) + 0.5) * 2.0**-32
+        lighter = uniform * (left + right) < jnp.minimum(left, right)
+        node += half * (lighter == (right < left)).astype(jnp.int32)
+    return jnp.where(jnp.isnan(weights), -1, node)
 
 
 @not_advising("axis", "mask")

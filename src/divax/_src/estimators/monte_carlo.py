@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.categorical import sampling
 from divax._src.categorical.base import Categorical
+from divax._src.categorical.labels import Labels
 from divax._src.categorical.pairing import layout_of
 from divax._src.core.call import Batch, Computation
 from divax._src.core.class_axis import AxisName
@@ -26,7 +28,7 @@ from divax._src.core.reduction import Reducer
 from divax._src.estimators.from_log_probs import on_policy_weight
 from divax._src.families.adapters import Distribution, adapted, as_form, is_distribution
 from divax._src.families.base import Family, family_layout
-from divax._src.families.foreign import Foreign
+from divax._src.families.foreign import Foreign, Gradient
 from divax._src.families.mixture import Mixture
 from divax._src.families.product import Independent, Product, add_parts
 from divax._src.families.uniform import Uniform
@@ -60,6 +62,8 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
         return add_parts([*map(_draws, keys, [count] * len(qs), p.parts, qs)])
     if q is not None:
         _check_same_space(p, q, key)
+    if isinstance(p, Labels) and p.given("smoothing") is not None and isinstance(q, Categorical):
+        p = sampling.smoothed_beside(p, q)
     if _has_jumps(p) or _has_jumps(q):
         p, q = _only_weights_move(p), _only_weights_move(q) if _has_jumps(q) else q
     if not isinstance(p, Mixture):
@@ -73,15 +77,19 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
     x, log_component = _scored_samples(components, key, count)
     axis = 1 + len(p.batch_shape)
 
-    def of_component(x: Array, log_component: Array, log_weight: Array) -> Array:
+    def of_component(x: Array, log_component: Array, weight: Array, log_weight: Array) -> Array:
         f = _integrand(x, p.log_prob(x), q)
         f = f if components.reparameterized else _with_score(f, log_component, offset=0)
-        log_weight = with_rank(log_weight, f.ndim).astype(f.dtype)
+        weight = with_rank(weight, f.ndim).astype(f.dtype)
+        log_weight = with_rank(log_weight, f.ndim)
         # A weight that underflows is still above 0, so an infinite f stays infinite.
         infinite = jnp.where(jnp.isinf(f) & (log_weight != -jnp.inf), lax.stop_gradient(f), 0)
-        return jnp.exp(log_weight) * jnp.where(jnp.isinf(f), 0, f) + infinite
+        return weight * jnp.where(jnp.isinf(f), 0, f) + infinite
 
-    return jax.vmap(of_component, (axis, axis, -1))(x, log_component, p.log_weights).sum(0)
+    weights = sampling.probs(p.weights)  # Unlike exp(log w), a weight of 0 has its slope.
+    return jax.vmap(of_component, (axis, axis, -1, -1))(
+        x, log_component, weights, p.log_weights
+    ).sum(0)
 
 
 def _elements(p: Independent, q: Any) -> tuple[Any, Any] | None:
@@ -155,7 +163,7 @@ def _check_same_space(p: Any, q: Any, key: Array) -> None:
 
 def _scored_samples(p: Any, key: Array, count: int) -> tuple[Any, Array]:
     """Samples and their log-probabilities. The samples have a gradient only if it is all there."""
-    if isinstance(p, Foreign) and p.reparameterized:
+    if isinstance(p, Foreign):
         return p.sample_and_log_prob(key, (count,))
     x = p.sample(key, (count,))
     x = x if p.reparameterized else lax.stop_gradient(x)
@@ -274,24 +282,28 @@ def _standard_error(draws: Array, reducer: Reducer, keywords: Keywords) -> Array
 _monte_carlo = functools.cache(_MonteCarlo)  # The same object finds the same compiled program.
 
 
-def _read(distribution: Distribution, name: str) -> Form | Foreign:
+def _read(distribution: Distribution, name: str, gradient: Gradient) -> Form | Foreign:
     x = adapted(distribution)
     if not isinstance(x, Form) and (is_distribution(x) or (name == "q" and callable(x))):
-        return Foreign(x)
+        return Foreign(x, gradient)
     return as_form(x, name).with_traced_options()
 
 
-def _estimate(given: Mapping[str, Any], key: Array, samples: int, keywords: Keywords) -> Estimate:
+def _estimate(
+    given: Mapping[str, Any], key: Array, samples: int, gradient: Gradient, keywords: Keywords
+) -> Estimate:
+    if gradient not in (None, "path", "score"):
+        raise ValueError(f'gradient must be "path", "score" or None, not {gradient!r}.')
     if not hasattr(key, "dtype"):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}.")
     count = positive_integer(samples, "samples")
-    sides = {name: _read(x, name) for name, x in given.items()}
+    sides = {name: _read(x, name, gradient) for name, x in given.items()}
     if all(isinstance(side, Form) for side in sides.values()):
         return Estimate(*_monte_carlo(count).run({**sides, "key": key}, keywords))
     for name, x in given.items():
         # A form samples class numbers, where the other object may expect one-hot vectors.
-        if is_distribution(x) and _event(x) != _event(sides[name]):
-            sides[name] = Foreign(x)
+        if hasattr(x, "log_prob") and _event(x) != _event(sides[name]):
+            sides[name] = Foreign(x, gradient)
     draws = _draws(key, count, **_masked_forms(sides, keywords))
     return Estimate(*_monte_carlo(count).run({"draws": draws}, keywords))
 
@@ -315,6 +327,7 @@ def monte_carlo_kl(
     key: Array,
     samples: int,
     *,
+    gradient: Gradient = None,
     mask: Numbers | None = None,
     row_weights: Numbers | None = None,
     reduction: Reduction = "none",
@@ -325,16 +338,20 @@ def monte_carlo_kl(
 
     The gradient is unbiased in both arguments. It follows the samples if P is reparameterised, and
     otherwise uses the score, with the other samples as a baseline. If P is a mixture, every
-    component is sampled and the results are weighted, so the weights need no score.
+    component is sampled and the results are weighted, so the weights need no score. For an object
+    of which neither is known to be valid, a gradient in P raises until `gradient` states one.
 
     Args:
         p: A form, a distribution of distrax, numpyro or TFP, or any object with `log_prob(x)` and
-            `sample(key, shape)`. If gradients flow through its samples, give it the attribute
-            `reparameterized = True`.
+            `sample(key, shape)`.
         q: The same, though it need not have samples; or a function that takes one sample of each
             row of `p`, and returns their log-densities.
         key: A JAX random key.
         samples: How many to draw for each row, and for each component of a mixture.
+        gradient: Which is valid, where divax cannot tell. `"path"`: every part of a sample is a
+            differentiable function of the parameters, and neither density jumps inside P's
+            support. `"score"`: the parameters move no edge of the support, and no jump. It never
+            overrides what divax knows, so it changes nothing for a form.
         mask: As in `kl_divergence`. An object that is read as it is, because no form stands for
             it, must be valid in its masked rows too.
         row_weights: As in `kl_divergence`.
@@ -352,7 +369,7 @@ def monte_carlo_kl(
         >>> print(f"{value:.1f} ± {error:.3f}")
         0.2 ± 0.004
     """
-    return _estimate({"p": p, "q": q}, key, samples, Keywords.among(locals()))
+    return _estimate({"p": p, "q": q}, key, samples, gradient, Keywords.among(locals()))
 
 
 @not_advising("axis")
@@ -361,6 +378,7 @@ def monte_carlo_entropy(
     key: Array,
     samples: int,
     *,
+    gradient: Gradient = None,
     mask: Numbers | None = None,
     row_weights: Numbers | None = None,
     reduction: Reduction = "none",
@@ -377,4 +395,4 @@ def monte_carlo_entropy(
         >>> print(f"{value:.1f} ± {error:.3f}")
         1.4 ± 0.007
     """
-    return _estimate({"p": p}, key, samples, Keywords.among(locals()))
+    return _estimate({"p": p}, key, samples, gradient, Keywords.among(locals()))

@@ -1,13 +1,15 @@
 """Samples and scores an object that no form stands for, whichever library's spelling it has."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.core.layout import Shape
+
+Gradient = Literal["path", "score"] | None
 
 # distrax has no flag for it, so these are its classes whose samplers are differentiable.
 _DISTRAX_REPARAMETERIZED = {
@@ -50,10 +52,10 @@ def _onto_support(distribution: Any) -> Any:
 class Foreign:
     """An object with `log_prob`, or a log-density function, with the methods of a form."""
 
-    def __init__(self, distribution: Any) -> None:
+    def __init__(self, distribution: Any, gradient: Gradient) -> None:
         self.distribution = distribution
         self.event_shape = getattr(distribution, "event_shape", None)
-        self.reparameterized = _is_reparameterized(distribution)
+        self.reparameterized = _is_reparameterized(distribution) or gradient == "path"
 
     def log_prob(self, x: Any) -> Array:
         d = self.distribution
@@ -79,6 +81,9 @@ class Foreign:
     def sample_and_log_prob(self, key: Array, shape: Shape) -> tuple[Any, Array]:
         """Where it can, without inverting a bijector, which may be slow or have saturated."""
         d = self.distribution
+        if not self.reparameterized:
+            x = lax.stop_gradient(self.sample(key, shape))
+            return x, jax.vmap(self.log_prob)(x)
         if _is_tfp(d):
             return d.experimental_sample_and_log_prob(shape, seed=key)
         if all(_is_distrax(getattr(d, name, None)) for name in ("log_prob", "sample_and_log_prob")):

@@ -1,5 +1,7 @@
-"""Mixtures. They have a density and samples, but no measure of them has a closed form."""
+"""Mixtures. They have a density and samples, but closed forms only if they are categorical."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,7 +11,9 @@ from jax import Array, lax
 
 from divax._src.autodiff.poison import poison_computed
 from divax._src.backends.fusion import fused
+from divax._src.categorical import sampling
 from divax._src.categorical.base import Categorical
+from divax._src.categorical.ensemble import Ensemble
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.pairing import layout_of, log_probabilities
 from divax._src.core.debugging import needs_explaining
@@ -19,13 +23,15 @@ from divax._src.core.precision import in_host_precision, read_once
 from divax._src.core.sharding import replicated
 from divax._src.families.adapters import Distribution, as_form
 from divax._src.families.product import Product
-from divax._src.numerics.logarithms import log
+from divax._src.numerics.logarithms import log, log1p
 
 
 class Mixture(Form):
     """The density Σ w p(x), with a weight w and a component p at each place along one axis.
 
-    Its measures come from `monte_carlo_kl` and `monte_carlo_entropy`.
+    A mixture of categorical forms, such as an ensemble of classifiers, is categorical itself: every
+    measure takes it, and it has `probs` and `mode()`. The measures of any other mixture come from
+    `monte_carlo_kl` and `monte_carlo_entropy`.
 
     Args:
         weights: Any categorical form, with a class for each component.
@@ -36,6 +42,9 @@ class Mixture(Form):
         >>> mixture = dx.Mixture([0.5, 0.5], dx.Normal([-2.0, 2.0], 1.0))
         >>> print(mixture.log_prob([0.0, 2.0]))
         [-2.919 -1.612]
+        >>> ensemble = dx.Mixture([0.5, 0.5], dx.Logits([[9.0, 0.0], [0.0, 9.0]]))
+        >>> print(ensemble.probs, f"{dx.entropy(ensemble, base=2):.3f}")
+        [0.5 0.5] 1.000
     """
 
     weights: Any
@@ -44,6 +53,14 @@ class Mixture(Form):
     nested = ("weights", "components")
     # A sample has a gradient in its own component, but none in the weights.
     reparameterized = False
+
+    def __new__(cls, weights: Distribution = None, components: Distribution = None) -> "Mixture":
+        # `copy` and `pickle` give no arguments, and a list is refused by `__init__`.
+        if cls is Mixture and not isinstance(components, tuple | list | None):
+            members = as_form(components, "Mixture's components")
+            if isinstance(members, Categorical) and not members.lists_classes:
+                return super().__new__(CategoricalMixture)
+        return super().__new__(cls)
 
     def __init__(self, weights: Distribution, components: Distribution) -> None:
         if isinstance(components, tuple | list | Product):
@@ -89,7 +106,11 @@ class Mixture(Form):
         if x.shape[max(x.ndim - rank, 0) :] != self.event_shape:
             raise ValueError(f"x has shape {x.shape}, but must end in {self.event_shape}.")
         each = self.components.log_prob(x[(..., None, *[slice(None)] * rank)])
-        return _log_weighted_sum(self.log_weights, each)
+        # A weight of 0 has a slope, which its logarithm cannot carry. A logit of -inf has none.
+        weights = None if isinstance(self.weights, Logits) else sampling.probs(self.weights)
+        # Only a probability, whose samples carry no gradient, can be very near 1.
+        near_one = not self.components.reparameterized
+        return _log_weighted_sum(self.log_weights, weights, each, near_one)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Samples, of shape `shape + batch_shape + event_shape`. The weights get no gradient."""
@@ -111,9 +132,17 @@ class Mixture(Form):
         return jnp.where(valid, x, -1) if is_class else poison_computed(x, valid)
 
 
+class CategoricalMixture(Mixture, Ensemble):
+    """What `Mixture` builds from categorical components."""
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Class numbers. Picking a member first would copy its row for every sample."""
+        return Ensemble.sample(self, key, shape)
+
+
 @jax.jit
 def _log_weights(weights: Categorical) -> tuple[Array, Array]:
-    if type(weights) is Logits and weights.is_plain:
+    if isinstance(weights, Logits) and weights.is_plain:
         # A density needs no more digits than this has, and on short rows it is much faster.
         logs = jax.nn.log_softmax(read_once(weights.x).astype(working_dtype(weights.x)))
     else:
@@ -121,16 +150,36 @@ def _log_weights(weights: Categorical) -> tuple[Array, Array]:
     return logs, jnp.isnan(logs).any()
 
 
-@jax.jit
-def _log_weighted_sum(log_weights: Array, logs: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _log_weighted_sum(
+    log_weights: Array, weights: Array | None, logs: Array, near_one: bool
+) -> Array:
     """`log Σ w exp(logs)`. Unlike `logsumexp`, its gradient is finite where all terms are 0."""
-    dtype, rank = working_dtype(log_weights, logs), max(log_weights.ndim, logs.ndim)
-    arrays = (with_rank(x.astype(dtype), rank) for x in (log_weights, logs))
-    return fused(_of_one_mixture, *arrays)[0][..., 0]
+    dtype = working_dtype(log_weights, logs)
+    rank = max(log_weights.ndim, logs.ndim)
+    arrays = jax.tree.map(lambda x: with_rank(x.astype(dtype), rank), (log_weights, weights, logs))
+    return fused(_of_probabilities if near_one else _of_one_mixture, *arrays)[0][..., 0]
 
 
-def _of_one_mixture(log_weights: Array, logs: Array) -> list[Array]:
-    terms = log_weights + jnp.where((log_weights == -jnp.inf) & (logs == jnp.inf), 0, logs)
+def _of_one_mixture(log_weights: Array, weights: Array | None, logs: Array) -> list[Array]:
+    absent = log_weights == -jnp.inf
+    logs = jnp.where(absent & (logs == jnp.inf), 0, logs)
+    terms = log_weights + logs
     top = lax.stop_gradient(terms.max(-1, keepdims=True))
     infinite = jnp.isinf(top) & ~jnp.isnan(terms)  # The CPU kernel's maximum passes over NaN.
-    return [top + log(jnp.exp(jnp.where(infinite, 0, terms - top)).sum(-1, keepdims=True))]
+    shares = jnp.exp(jnp.where(infinite, 0, terms - top))
+    if weights is not None:
+        # These terms are 0, and are there for their slope in w. The limit keeps 0 × inf away.
+        limit = 0.9 * math.log(jnp.finfo(logs.dtype).max)
+        gaps = jnp.where(absent & ~infinite, logs - top, -jnp.inf)
+        shares += weights * jnp.exp(jnp.minimum(gaps, limit))
+    return [top + log(shares.sum(-1, keepdims=True))]
+
+
+def _of_probabilities(log_weights: Array, weights: Array | None, logs: Array) -> list[Array]:
+    """Near 1, log Σ w p = log1p(Σ w (p - 1)), whose terms have one sign and so do not cancel."""
+    (value,) = _of_one_mixture(log_weights, weights, logs)
+    near_one = (value > -0.25) & (logs.max(-1, keepdims=True) <= 0)
+    weights = jnp.exp(log_weights) if weights is None else weights
+    shortfall = (weights * jnp.expm1(jnp.where(near_one, logs, 0))).sum(-1, keepdims=True)
+    return [jnp.where(near_one, log1p(shortfall), value)]
