@@ -184,6 +184,7 @@ CHANGED = {
 @pytest.mark.parametrize("name", CHANGED)
 def test_anything_else_is_refused_and_goes_to_monte_carlo(name):
     make, exact = CHANGED[name]
+    stated = "path" if name == "subclass" else None
     with pytest.raises(TypeError, match="monte_carlo_kl"):
         dx.kl_divergence(make(2.0), dx.Normal(0.0, 3.0))
     q = dx.Normal(0.0, 3.0)
@@ -196,7 +197,7 @@ def test_anything_else_is_refused_and_goes_to_monte_carlo(name):
         )
 
     def kl(scale):
-        return tuple(dx.monte_carlo_kl(make(scale), q, KEY, 50_000))
+        return tuple(dx.monte_carlo_kl(make(scale), q, KEY, 50_000, gradient=stated))
 
     (value, error), slope = jax.jit(jax.value_and_grad(kl, has_aux=True))(2.0)
     assert abs(value - integral(2.0)) < 4 * error < 0.03
@@ -210,9 +211,273 @@ def test_a_sample_off_numpyros_support_gives_infinity():
 
 def test_one_hot_samples_stay_one_hot_for_an_object_with_no_form():
     p = distrax.OneHotCategorical(probs=PROBS[0])
-    q = distrax.straight_through_wrapper(distrax.OneHotCategorical)(probs=PROBS[1])
+    q = distrax.Multinomial(1, probs=PROBS[1])
     value, error = jax.jit(lambda: dx.monte_carlo_kl(p, q, KEY, 4000))()
     assert abs(value - stats.entropy(*PROBS)) < 4 * error < 0.05
+
+
+def _tanh(loc, scale):
+    base = distrax.Independent(distrax.Normal(loc, scale), 1)
+    return distrax.Transformed(base, distrax.Block(distrax.Tanh(), 1))
+
+
+def _numpyro_mixture(loc, scale):
+    components = npd.Normal(loc[:, None] * SIGNS, 1.0)
+    return npd.MixtureSameFamily(npd.Categorical(logits=scale), components)
+
+
+# Each is built from a loc and a scale of shape (3,), or with more axes in front.
+MAPPED = {
+    "numpyro event": lambda loc, scale: npd.Normal(loc, scale).to_event(1),
+    "numpyro MVN": lambda loc, scale: npd.MultivariateNormal(
+        loc, scale_tril=scale[..., None] * LOWER
+    ),
+    "numpyro low rank": lambda loc, scale: npd.LowRankMultivariateNormal(
+        loc, loc[..., None], scale
+    ),
+    "numpyro exp": lambda loc, scale: npd.TransformedDistribution(
+        npd.Normal(loc, scale).to_event(1), EXP
+    ),
+    "numpyro Weibull": lambda loc, scale: npd.Weibull(scale, scale),
+    "distrax Gamma": lambda loc, scale: distrax.Independent(distrax.Gamma(scale, scale), 1),
+    "distrax Gumbel": distrax.Gumbel,
+    "distrax tanh": _tanh,
+    "distrax Logistic": lambda loc, scale: distrax.Independent(distrax.Logistic(loc, scale), 1),
+}
+# These have an array or a part that the rows share, and only ever come out of vmap.
+RETURNED = {
+    "numpyro Student": lambda loc, scale: npd.StudentT(9 * scale, loc, scale).to_event(1),
+    "distrax diagonal": distrax.MultivariateNormalDiag,
+    "distrax lower": lambda loc, scale: distrax.MultivariateNormalTri(
+        loc, scale[..., None] * LOWER
+    ),
+    "distrax flow": lambda loc, scale: distrax.Transformed(
+        distrax.MultivariateNormalDiag(loc, scale), distrax.Block(distrax.Sigmoid(), 1)
+    ),
+    "numpyro expand": lambda loc, scale: npd.Normal(loc[:, None], scale[:, None]).expand([3, 3, 2]),
+    "numpyro expanded Cauchy": lambda loc, scale: npd.Cauchy(loc, scale).expand([3, 3]),
+    "numpyro mixture": _numpyro_mixture,
+    "distrax Uniform": lambda loc, scale: distrax.Uniform(loc[0] - 9, scale),
+    "distrax shared factor": lambda loc, scale: distrax.MultivariateNormalTri(
+        loc[:, None] * SIGNS, scale * LOWER
+    ),
+}
+
+
+def _entropy(d, **keywords):
+    return dx.monte_carlo_entropy(d, KEY, 4000, **keywords)
+
+
+@pytest.mark.parametrize("name", {**MAPPED, **RETURNED})
+def test_an_object_that_went_through_vmap_has_the_rows_of_its_arrays(name):
+    make = {**MAPPED, **RETURNED}[name]
+    loc, scale = jnp.array([*REAL, -REAL[0]]) / 2, jnp.array([*A, B[0]]) / 2
+
+    def by_library(loc, scale):
+        d = make(loc, scale)
+        draw = (
+            d.sample(KEY, (20_000,))
+            if "numpyro" in name
+            else d.sample(seed=KEY, sample_shape=20_000)
+        )
+        return -d.log_prob(draw).mean(0)
+
+    def built(loc, scale):
+        d = make(loc, scale)
+        assert d.batch_shape is not None  # distrax's Transformed stores it once it is read.
+        return d
+
+    expected = jax.jit(jax.vmap(by_library))(loc, scale)
+    results = [jax.jit(lambda: _entropy(jax.vmap(built)(loc, scale)))()]
+    if name in MAPPED:
+        results.append(jax.jit(lambda: jax.vmap(_entropy)(built(loc, scale)))())
+    for value, error in results:
+        assert value.shape == expected.shape
+        assert (abs(value - expected) < 5 * error + 1e-5).all()
+        assert error.max() < 0.05
+
+
+def test_a_mean_counts_the_rows_that_scan_stacked():
+    _, d = jax.lax.scan(lambda _, x: (_, npd.Normal(*x).to_event(1)), 0, (REAL, A))
+    assert_allclose(dx.entropy(d, reduction="mean"), stats.norm(0, A).entropy().sum() / 2, 1e-5)
+
+
+def _slope(make, at, **keywords):
+    return jax.jit(jax.grad(lambda a: dx.monte_carlo_entropy(make(a), KEY, 40_000, **keywords)[0]))(
+        at
+    )
+
+
+def _tfp_joint(*parts):
+    return tfd.JointDistributionSequential(list(parts))
+
+
+_COIN = -0.19661  # The slope of a Bernoulli's entropy in its logit, at 1: -σ(1) σ(-1).
+VALID = {
+    "tfp joint": (lambda a: _tfp_joint(tfd.Bernoulli(logits=a), tfd.Normal(0.0, a)), _COIN + 1),
+    "tfp joint with edges": (
+        lambda a: _tfp_joint(tfd.Uniform(0.0, a), lambda x: tfd.Normal(x, 1.0)),
+        1,
+    ),
+    "tfp floats": (lambda a: tfd.Sample(tfd.Binomial(1.0, logits=a), 2), 2 * _COIN),
+    "tfp mixture": (
+        lambda a: tfd.Mixture(tfd.Categorical([0.0, a]), [tfd.Logistic(0.0, a)] * 2),
+        1,
+    ),
+    "distrax joint": (
+        lambda a: distrax.Joint((distrax.Bernoulli(a), distrax.Normal(0.0, a))),
+        _COIN + 1,
+    ),
+    "distrax joint with edges": (lambda a: distrax.Joint({"x": distrax.Uniform(0.0, a)}), 1),
+    "numpyro integers": (lambda a: npd.Binomial(1, logits=a), _COIN),
+    "numpyro mixture": (
+        lambda a: npd.MixtureGeneral(
+            npd.Categorical(A[0, :2] / A[0, :2].sum()), [npd.Logistic(0.0, a)] * 2
+        ),
+        1,
+    ),
+}
+UNKNOWN = {
+    "tfp joint": lambda a: _tfp_joint(tfd.Bernoulli(logits=a), tfd.Uniform(0.0, a)),
+    "tfp truncated": lambda a: tfd.TruncatedCauchy(0.0, 1.0, -a, a),
+    "tfp mixture": lambda a: tfd.Mixture(tfd.Categorical([0.0, 0.0]), [tfd.Uniform(0.0, a)] * 2),
+    "distrax joint": lambda a: distrax.Joint((distrax.Bernoulli(a), distrax.Uniform(0.0, a))),
+    "distrax histogram": lambda a: distrax.CategoricalUniform(low=0.0, high=a, logits=REAL[0]),
+    "distrax clipped": lambda a: distrax.ClippedNormal(0.0, 1.0, -a, a),
+    "distrax scaled mixture": lambda a: distrax.Transformed(
+        distrax.MixtureOfTwo(0.5, *[distrax.Beta(1.0, 1.0)] * 2), distrax.ScalarAffine(0.0, a)
+    ),
+    "numpyro mixture": lambda a: npd.MixtureGeneral(
+        npd.Categorical(PROBS[0]), [npd.Uniform(0.0, a)] * 3
+    ),
+    "subclass": lambda a: Normal(0.0, a),
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_a_gradient_that_is_known_to_be_valid(name):
+    make, expected = VALID[name]
+    assert_allclose(_slope(make, 1.0), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_any_other_gradient_is_refused(name):
+    with pytest.raises(TypeError, match='gradient="score"'):
+        _slope(UNKNOWN[name], 1.0)
+    assert np.isfinite(jax.jit(lambda a: _entropy(UNKNOWN[name](a)).value)(1.0))
+
+
+def test_a_stated_gradient_serves_only_where_divax_cannot_tell():
+    for gradient in ("path", "score"):
+        assert_allclose(_slope(UNKNOWN["subclass"], 2.0, gradient=gradient), 0.5, atol=0.03)
+    assert_allclose(_slope(VALID["tfp joint"][0], 1.0, gradient="path"), _COIN + 1, atol=0.05)
+    assert_allclose(_slope(VALID["distrax joint with edges"][0], 1.0, gradient="score"), 1, 1e-5)
+    with pytest.raises(ValueError, match="hold integers"):
+        _slope(UNKNOWN["distrax joint"], 1.0, gradient="path")
+    with pytest.raises(ValueError, match="gradient must be"):
+        _entropy(dx.Normal(0.0, 1.0), gradient="reinforce")
+
+
+def test_q_has_a_gradient_whatever_p_is():
+    def kl(loc):
+        return dx.monte_carlo_kl(Normal(0.0, 1.0), dx.Normal(loc, 1.0), KEY, 4000).value
+
+    assert_allclose(jax.jit(jax.grad(kl))(3.0), 2, atol=0.05)
+
+
+def test_no_path_crosses_a_jump_in_q():
+    steps = distrax.CategoricalUniform(low=0.0, high=1.0, logits=jnp.array([0.0, 2.0]))
+
+    def kl(make, a):
+        return dx.monte_carlo_kl(make(a), steps, KEY, 40_000).value
+
+    with pytest.raises(TypeError, match="would be biased"):
+        jax.grad(kl, 1)(lambda a: dx.Beta(a, 1.0), 1.0)
+    # The score is valid for this object. Its mass above 1/2, where log q is 2 higher, is 1 - 2^-a.
+    slope = jax.grad(kl, 1)(lambda a: tfd.Kumaraswamy(a, 1.0), 1.0)
+    assert_allclose(slope, -np.log(2), atol=0.05)
+
+
+ON_POSITIVE_PAIRS = {
+    "tfp Sample": lambda: tfd.Sample(tfd.Chi2(2.0), 2),
+    "tfp Independent": lambda: tfd.Independent(tfd.Weibull([1.0, 1.0], 2.0), 1),
+    "tfp transformed": lambda: tfb.Scale(2.0)(tfd.Sample(tfd.Exponential(1.0), 2)),
+    "tfp mixture": lambda: tfd.Mixture(
+        tfd.Categorical([0.0, 0.0]), [tfd.Sample(tfd.Chi2(2.0), 2)] * 2
+    ),
+    "numpyro": lambda: npd.Chi2(2.0, validate_args=False).expand([2]).to_event(1),
+    "numpyro transformed": lambda: npd.TransformedDistribution(
+        npd.Exponential(jnp.ones(2), validate_args=False), npd.transforms.AffineTransform(0, 2.0)
+    ).to_event(1),
+    "distrax transformed": lambda: distrax.Transformed(
+        distrax.Independent(distrax.Gamma(jnp.ones(2), 1.0), 1),
+        distrax.DiagLinear(jnp.full(2, 2.0)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_POSITIVE_PAIRS)
+def test_on_and_off_the_support(name):
+    """Each is two exponentials of rate 1/2."""
+
+    @jax.jit
+    def kl(p):
+        return dx.monte_carlo_kl(dx.Independent(p), ON_POSITIVE_PAIRS[name](), KEY, 4000)
+
+    value, error = kl(dx.Uniform(np.zeros(2), 1.0))
+    assert abs(value - 2 * (np.log(2) + 0.25)) < 4 * error < 0.02
+    assert kl(dx.Uniform(np.array([0.0, -0.1]), 1.0)).value == np.inf
+
+
+def test_a_joint_is_cut_off_at_each_parts_support():
+    for joint in (tfd.JointDistributionSequential, distrax.Joint):
+        p, q = (joint([tfd.Normal(0.0, 1.0), x]) for x in (tfd.Normal(1.0, 1.0), tfd.Chi2(2.0)))
+        assert dx.monte_carlo_kl(p, q, KEY, 100).value == np.inf
+        assert np.isfinite(dx.monte_carlo_kl(q, p, KEY, 100).value)
+
+
+def test_a_factor_is_not_squared():
+    tall = np.random.default_rng(1).standard_normal((16, 2), np.float32)
+    upper = np.float32([[1e-6, 1], [0, 1]])
+    tiny = np.full(16, 2.0**-10, np.float32)
+    for make, factor in (
+        (lambda s: distrax.MultivariateNormalTri(None, s * upper, is_lower=False), upper),
+        (
+            lambda s: distrax.MultivariateNormalDiagPlusLowRank(None, s * tiny, s * tall, tall),
+            np.diag(tiny) + np.float64(tall) @ tall.T,
+        ),
+        (
+            lambda s: npd.LowRankMultivariateNormal(0 * tiny, s * tall, (s * tiny) ** 2),
+            np.hstack([tall, np.diag(tiny)]),
+        ),
+    ):
+        singular = np.linalg.svd(np.float64(factor), compute_uv=False)
+        value, slope = jax.value_and_grad(lambda s, make=make: dx.entropy(make(s)))(1.0)
+        assert_allclose(value, stats.norm(0, singular).entropy().sum(), rtol=1e-4)
+        assert_allclose(slope, len(factor), rtol=1e-3)
+
+
+def test_the_class_axis_is_the_objects_own():
+    for module in (distrax, npd, tfd):
+        for d in (module.Categorical(logits=LOWER), module.Categorical(probs=np.eye(3))):
+            with pytest.raises(ValueError, match="no class axis to move"):
+                dx.entropy(d, axis=0)
+            with pytest.raises(ValueError, match="one class axis"):
+                dx.entropy(d, axis=(0, 1))
+
+
+def test_parameters_that_the_library_has_broadcast():
+    scale = A[0, :, None]
+    expected = np.log(1 / scale) + (scale**2 + (REAL[0] - REAL[1]) ** 2) / 2 - 0.5
+    for module in (distrax, npd, tfd):
+        kl = dx.kl_divergence(module.Normal(REAL[0], scale), dx.Normal(REAL[1], 1.0))
+        assert_allclose(kl, expected, rtol=1e-5)
+
+
+def test_a_straight_through_categorical_is_its_categorical():
+    latent = distrax.straight_through_wrapper(distrax.OneHotCategorical)
+    p, q = (distrax.Independent(latent(probs=x), 1) for x in (PROBS, PROBS[::-1]))
+    assert_allclose(dx.kl_divergence(p, q), stats.entropy(PROBS, PROBS[::-1], axis=1).sum(), 1e-5)
 
 
 def test_divax_imports_none_of_them():

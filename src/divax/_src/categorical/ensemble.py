@@ -55,7 +55,7 @@ class Ensemble(Categorical):
     def shape(self) -> Shape:
         members = self.components
         sampling.check_lists_every_class(members)
-        width = members.classes if isinstance(members, Labels) else members.shape[-1]
+        width: Any = members.classes if isinstance(members, Labels) else members.shape[-1]
         return (*self.batch_shape, width)
 
     @property

@@ -103,7 +103,9 @@ def _elements(p: Independent, q: Any) -> tuple[Any, Any] | None:
 
 
 def _has_jumps(form: Any) -> bool:
-    """Whether it holds a mixture of `Uniform`s, whose density jumps inside its support."""
+    """Whether its density jumps inside its support, as that of a mixture of `Uniform`s does."""
+    if isinstance(form, Foreign):
+        return form.has_jumps
 
     def found(tree: Any, kind: type) -> list[Any]:
         nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
@@ -113,6 +115,9 @@ def _has_jumps(form: Any) -> bool:
 
 
 def _only_weights_move(form: Any) -> Any:
+    if isinstance(form, Foreign):
+        return form.beside_jumps()
+
     def is_continuous(x: Any) -> bool:
         return isinstance(x, Family) and not isinstance(x, Categorical)
 
@@ -127,9 +132,9 @@ def _held(family: Family) -> Family:
 @_held.defjvp
 def _refuse_gradient(*_: Any) -> Any:
     raise TypeError(
-        "The density of a mixture of Uniforms jumps. Samples cannot see what crosses a jump, so "
-        "this gradient would be biased. Differentiate only the weights, or use smooth components "
-        "such as Normal."
+        "A density here jumps, as that of a mixture of Uniforms does. Samples cannot see what "
+        "crosses a jump, so this gradient would be biased. Differentiate only the weights, or use "
+        "smooth components such as Normal."
     )
 
 

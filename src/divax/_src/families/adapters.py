@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.form import Form, real_array
+from divax._src.families.library_objects import class_of, refreshed
 
 # A form, an array of probabilities, or an object that has an adapter.
 Distribution = Any
@@ -36,8 +37,10 @@ def register_adapter(kind: type) -> Callable[[Adapter], Adapter]:
 
 
 def is_distribution(x: Any) -> bool:
-    """Whether `x` has a `log_prob` that takes JAX arrays, as far as its module tells."""
+    """Whether `x` is SciPy's, or by its module has a `log_prob` that takes JAX arrays."""
     module = type(x).__module__
+    if module.startswith("scipy.stats."):
+        return hasattr(x, "logpdf") or hasattr(x, "logpmf")
     if module.startswith(("torch.", "tensorflow_probability.")):
         return module.startswith("tensorflow_probability.substrates.jax") and hasattr(x, "log_prob")
     return hasattr(x, "log_prob")
@@ -51,7 +54,8 @@ def adapted(distribution: Distribution) -> Any:
         return distribution
     from divax._src.families.libraries import library_form  # That needs every form.
 
-    return library_form(distribution) or distribution
+    form = library_form(refreshed(distribution))
+    return distribution if form is None else form
 
 
 def as_form(distribution: Distribution, name: str) -> Form:
@@ -60,9 +64,22 @@ def as_form(distribution: Distribution, name: str) -> Form:
     if isinstance(x, Form):
         return x
     if is_distribution(x):
-        raise TypeError(
-            f"{name} is {type(x).__module__.partition('.')[0]}'s {type(x).__name__}, for which "
-            "divax has no form. monte_carlo_kl and monte_carlo_entropy take it as it is. If it is "
-            "the same distribution as some form, say so with divax.extend.register_adapter."
-        )
+        raise no_form_error(x, name)
     return Probabilities(real_array(x, name))
+
+
+def no_form_error(distribution: Any, name: str) -> TypeError:
+    """The error for another library's distribution that no form stands for."""
+    if class_of(distribution)[0] == "scipy":
+        kind = getattr(getattr(distribution, "dist", None), "name", type(distribution).__name__)
+        return TypeError(
+            f"{name} is SciPy's {kind}, for which divax has no form, or none with that loc and "
+            "scale. SciPy does not run in JAX, so give monte_carlo_kl a distribution of distrax, "
+            "numpyro or TFP in its place, or as q a function from jax.scipy.stats."
+        )
+    kind = type(distribution)
+    return TypeError(
+        f"{name} is {kind.__module__.partition('.')[0]}'s {kind.__name__}, for which divax has no "
+        "form. monte_carlo_kl and monte_carlo_entropy take it as it is. If it is the same "
+        "distribution as some form, say so with divax.extend.register_adapter."
+    )

@@ -1,18 +1,20 @@
-"""The forms that the distributions of distrax, numpyro and TFP stand for.
+"""The forms that the distributions of distrax, numpyro, TFP and SciPy stand for.
 
-A class is known by its module and its name, so none of those libraries is imported, and a subclass
-is never taken for its base. A reader gives `None` if it meets a part that has no form.
+A reader gives `None` if it meets a part that has no form.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.weights import Probabilities
-from divax._src.core.form import Form
+from divax._src.core.form import Form, working_dtype
+from divax._src.core.host import is_host
 from divax._src.families.adapters import adapted
 from divax._src.families.bernoulli import Bernoulli
 from divax._src.families.beta import Beta
@@ -21,6 +23,7 @@ from divax._src.families.exponential import Exponential
 from divax._src.families.gamma import Gamma
 from divax._src.families.gumbel import Gumbel
 from divax._src.families.laplace import Laplace
+from divax._src.families.library_objects import class_of
 from divax._src.families.log_normal import LogNormal
 from divax._src.families.mixture import Mixture
 from divax._src.families.multivariate_normal import MultivariateNormal
@@ -30,8 +33,21 @@ from divax._src.families.product import Independent
 from divax._src.families.tanh_normal import TanhNormal
 from divax._src.families.uniform import Uniform
 from divax._src.families.von_mises import VonMises
+from divax._src.numerics.triangular import cholesky, matmul, solve
 
 Reader = Callable[[Any], Form | None]
+
+
+class LibraryLogits(Logits):
+    """Another library's categorical, whose classes are last whatever `axis` says."""
+
+    classes_last = True
+
+
+class LibraryProbabilities(Probabilities):
+    """Another library's categorical that was given as probabilities. Its classes are last too."""
+
+    classes_last = True
 
 
 def _with(form: Callable[..., Form], *attributes: str) -> Reader:
@@ -66,26 +82,24 @@ def _repeated(d: Any, form: Any) -> Form:
     return Independent(form.broadcast_to((*d.batch_shape, *new)), len(new))
 
 
-_IMAGES_OF_NORMAL = {
-    "distrax._src.bijectors.tanh.Tanh": TanhNormal,
-    "numpyro.distributions.transforms.ExpTransform": LogNormal,
-    "tensorflow_probability.substrates.jax.bijectors.exp.Exp": LogNormal,
-    "tensorflow_probability.substrates.jax.bijectors.tanh.Tanh": TanhNormal,
+_IMAGES_OF_NORMAL: dict[tuple[str | None, str], Callable[..., Form]] = {
+    ("distrax", "Tanh"): TanhNormal,
+    ("numpyro", "ExpTransform"): LogNormal,
+    ("tfp", "Exp"): LogNormal,
+    ("tfp", "Tanh"): TanhNormal,
 }
 
 
 def _transformed(d: Any, form: Form) -> Form | None:
-    def class_of(x: Any) -> str:
-        return f"{type(x).__module__}.{type(x).__qualname__}"
-
     first, *others = d.transforms if hasattr(d, "transforms") else [d.bijector]
-    if class_of(first) == "distrax._src.bijectors.block.Block":
+    if class_of(first) == ("distrax", "Block"):
         first = first.bijector
     image = _IMAGES_OF_NORMAL.get(class_of(first))
     normal = form.form if isinstance(form, Independent) else form
     if others or image is None or type(normal) is not Normal:
         return None
-    return _independent(d, image(**normal.parameters))
+    elements = image(**normal.parameters)
+    return Independent(elements, form.ndims) if isinstance(form, Independent) else elements
 
 
 def _mixture(d: Any, weights: Form, components: Form) -> Form:
@@ -95,7 +109,9 @@ def _mixture(d: Any, weights: Form, components: Form) -> Form:
 # Each library works out the parameter that it was not given, which loses digits and, at a
 # probability of 0, the gradient. So the given one is read.
 def _categorical(logits: str) -> Reader:
-    return lambda d: Probabilities(d.probs) if getattr(d, logits) is None else Logits(d.logits)
+    return lambda d: (
+        LibraryProbabilities(d.probs) if getattr(d, logits) is None else LibraryLogits(d.logits)
+    )
 
 
 def _bernoulli(logits: str) -> Reader:
@@ -114,14 +130,81 @@ def _triangular(loc: Array, factor: Array) -> Form:
     return MultivariateNormal(loc, scale_tril=factor * signs[..., None, :])
 
 
-def _by_covariance(d: Any) -> Form:
-    return MultivariateNormal(d.mean(), covariance=d.covariance())
+def _by_factor(loc: Array, factor: Array) -> Form:
+    """The normal with the covariance AAᵀ, for a factor A of shape `(..., d, m)` with m ≥ d.
+
+    Forming AAᵀ would square the condition number. With Aᵀ = QR, L = Rᵀ is a triangular factor.
+    Its derivatives come from L chol(BBᵀ), with L held fixed and B = L⁻¹A, as BBᵀ is the identity.
+    """
+    factor = factor.astype(working_dtype(factor))
+    held = lax.stop_gradient(factor)
+    # The order of the columns is free. With the largest first, small ones keep their digits.
+    order = jnp.argsort(abs(held).max(-2, keepdims=True), axis=-1, descending=True)
+    change = jnp.take_along_axis(factor - held, order, -1)
+    # One matrix at a time, as a batched LAPACK call can deadlock: see numerics/triangular.py.
+    qr = jax.custom_batching.sequential_vmap(lambda x: tuple(jnp.linalg.qr(x.T)))
+    q, r = jnp.vectorize(qr, signature="(d,m)->(m,d),(d,d)")(jnp.take_along_axis(held, order, -1))
+    whitened = q.mT + solve(r.mT, change)
+    return _triangular(loc, jnp.tril(matmul(r.mT, cholesky(matmul(whitened, whitened.mT)))))
 
 
-def _numpyro_gaussian(d: Any) -> Form:
-    return MultivariateNormal(
-        d.mean, scale_tril=d.scale_tril
-    )  # Its `loc` may be one number for all axes.
+def _diagonal_matrix(diagonal: Array) -> Array:
+    return jnp.vectorize(jnp.diag, signature="(d)->(d,d)")(diagonal)
+
+
+def _distrax_low_rank(d: Any) -> Form:
+    """The factor is diag + UVᵀ."""
+    update = jnp.matmul(d.scale_u_matrix, d.scale_v_matrix.mT, precision="highest")
+    return _by_factor(d.loc, _diagonal_matrix(d.scale_diag) + update)
+
+
+def _numpyro_low_rank(d: Any) -> Form:
+    """The covariance WWᵀ + D has the factor [W, √D]."""
+    blocks = [d.cov_factor, _diagonal_matrix(jnp.sqrt(d.cov_diag))]
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in blocks))
+    blocks = [jnp.broadcast_to(x, batch + x.shape[-2:]) for x in blocks]
+    return _by_factor(d.loc, jnp.concatenate(blocks, -1))
+
+
+def _scipy_frozen(d: Any) -> Form | None:
+    """SciPy shifts and scales every family, but a form such as `Gamma` has no shift."""
+    names = [*(d.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
+    given = {"loc": 0.0, "scale": 1.0, **dict(zip(names, d.args, strict=False)), **d.kwds}
+    *shapes, loc, scale = np.broadcast_arrays(*(np.asarray(given[name]) for name in names))
+    unshifted = (loc == 0).all()
+    unscaled = (scale == 1).all()
+    match class_of(d.dist):
+        case "scipy", "norm_gen":
+            return Normal(loc, scale)
+        case "scipy", "laplace_gen":
+            return Laplace(loc, scale)
+        case "scipy", "gumbel_r_gen":
+            return Gumbel(loc, scale)
+        case "scipy", "uniform_gen":
+            return Uniform(loc, loc + scale)
+        case "scipy", "vonmises_gen" if unscaled and d.dist.name == "vonmises":
+            return VonMises(loc, *shapes)
+        case "scipy", "expon_gen" if unshifted:
+            return Exponential(1 / scale)
+        case "scipy", "gamma_gen" | "erlang_gen" if unshifted:
+            return Gamma(shapes[0], 1 / scale)
+        case "scipy", "chi2_gen" if unshifted:
+            return Gamma(shapes[0] / 2, 0.5 / scale)
+        case "scipy", "lognorm_gen" if unshifted:
+            return LogNormal(np.log(scale), *shapes)
+        case "scipy", "beta_gen" if unshifted and unscaled:
+            return Beta(*shapes)
+        case "scipy", "poisson_gen" if unshifted:
+            return Poisson(*shapes)
+        case "scipy", "bernoulli_gen" if unshifted:
+            return Bernoulli(*shapes)
+    return None
+
+
+def _scipy_gaussian(d: Any) -> Form:
+    if class_of(d.cov_object)[1] == "CovViaCholesky":
+        return MultivariateNormal(d.mean, scale_tril=d.cov_object.colorize(np.eye(d.dim)).T)
+    return MultivariateNormal(d.mean, covariance=d.cov)
 
 
 _COMMON: dict[str, Reader] = {
@@ -145,10 +228,12 @@ _DISTRAX: dict[str, Reader] = {
     "LogStddevNormal": lambda d: Normal(d.loc, log_scale=d.log_scale),
     "MixtureSameFamily": _wrapping(_mixture, "mixture_distribution", "components_distribution"),
     "MultivariateNormalDiag": lambda d: Independent(Normal(d.loc, abs(d.scale_diag))),
-    "MultivariateNormalDiagPlusLowRank": _by_covariance,
-    "MultivariateNormalFullCovariance": _by_covariance,
+    "MultivariateNormalDiagPlusLowRank": _distrax_low_rank,
+    "MultivariateNormalFullCovariance": lambda d: MultivariateNormal(
+        d.loc, covariance=d.covariance_matrix
+    ),
     "MultivariateNormalTri": lambda d: (
-        _triangular(d.loc, d.scale_tri) if d.is_lower else _by_covariance(d)
+        _triangular(d.loc, d.scale_tri) if d.is_lower else _by_factor(d.loc, d.scale_tri)
     ),
     "Transformed": _wrapping(_transformed, "distribution"),
 }
@@ -157,15 +242,16 @@ _NUMPYRO: dict[str, Reader] = {
     "BernoulliLogits": lambda d: Bernoulli(logits=d.logits),
     "BernoulliProbs": _with(Bernoulli, "probs"),
     "Beta": _with(Beta, "concentration1", "concentration0"),
-    "CategoricalLogits": _with(Logits, "logits"),
-    "CategoricalProbs": _with(Probabilities, "probs"),
+    "CategoricalLogits": _with(LibraryLogits, "logits"),
+    "CategoricalProbs": _with(LibraryProbabilities, "probs"),
     "ExpandedDistribution": _wrapping(_expanded, "base_dist"),
     "Exponential": _with(Exponential, "rate"),
     "Independent": _wrapping(_independent, "base_dist"),
     "LogNormal": _with(LogNormal, "loc", "scale"),
-    "LowRankMultivariateNormal": _numpyro_gaussian,
+    "LowRankMultivariateNormal": _numpyro_low_rank,
     "MixtureSameFamily": _wrapping(_mixture, "mixing_distribution", "component_distribution"),
-    "MultivariateNormal": _numpyro_gaussian,
+    # Its `loc` may be one number for all axes.
+    "MultivariateNormal": lambda d: MultivariateNormal(d.mean, scale_tril=d.scale_tril),
     "Poisson": _with(Poisson, "rate"),
     "TransformedDistribution": _wrapping(_transformed, "base_dist"),
 }
@@ -188,19 +274,44 @@ _TFP: dict[str, Reader] = {
     "Sample": _wrapping(_repeated, "distribution"),
     "TransformedDistribution": _wrapping(_transformed, "distribution"),
 }
-_LIBRARIES: Mapping[str, Mapping[str, Reader]] = {
-    "distrax._src.distributions": _DISTRAX,
-    "numpyro.distributions": _NUMPYRO,
-    "tensorflow_probability.substrates.jax.distributions": _TFP,
+_SCIPY: dict[str, Reader] = {
+    "Normal": _with(Normal, "mu", "sigma"),
+    "StandardNormal": _with(Normal, "mu", "sigma"),
+    "Uniform": _with(Uniform, "a", "b"),
+    "dirichlet_frozen": _with(Dirichlet, "alpha"),
+    "multivariate_normal_frozen": _scipy_gaussian,
+    "rv_continuous_frozen": _scipy_frozen,
+    "rv_discrete_frozen": _scipy_frozen,
+}
+_LIBRARIES: Mapping[str | None, Mapping[str, Reader]] = {
+    "distrax": _DISTRAX,
+    "numpyro": _NUMPYRO,
+    "scipy": _SCIPY,
+    "tfp": _TFP,
 }
 
 
-def library_form(distribution: Any) -> Form | None:
-    """The form that stands for one of those libraries' objects, if there is one."""
-    kind = type(distribution)
-    if kind.__module__ == "distrax._src.distributions.distribution_from_tfp":
-        kind = kind.__bases__[-1]  # distrax's stand-in for a TFP object, which changes nothing.
-    readers = _LIBRARIES.get(kind.__module__.rpartition(".")[0], {})
-    # TFP builds a twin class, such as _Independent, around parts that it cannot flatten.
-    reader = readers.get(kind.__qualname__.removeprefix("_"))
-    return None if reader is None else reader(distribution)
+def library_form(distribution: Any) -> Any:
+    """The form that stands for a library's object whose shapes are fresh, or `None`."""
+    library, name = class_of(distribution)
+    reader = _LIBRARIES.get(library, {}).get(name)
+    form = None if reader is None else reader(distribution)
+    return None if form is None else _spanning_its_rows(form)
+
+
+def _spanning_its_rows(form: Form) -> Form:
+    """`form`, with its arrays broadcast if none of them has all of the rows.
+
+    A form refuses `(n,)` beside `(n, 1)` as a likely mistake. But in the library's object they
+    have been broadcast already, and it has `(n, n)` rows.
+    """
+    batches: list[tuple[int, ...]] = []
+    form.map_rows(lambda name, x, rank: batches.append(x.shape[:rank]))
+    batch = jnp.broadcast_shapes(*batches)
+    if batch in batches:
+        return form
+
+    def spanning(name: str, x: Array, rank: int) -> Array:
+        return (np if is_host(x) else jnp).broadcast_to(x, batch + x.shape[rank:])
+
+    return form.map_rows(spanning)
