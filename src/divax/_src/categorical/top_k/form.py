@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from divax._src.autodiff.poison import poison
@@ -21,7 +20,6 @@ from divax._src.categorical.top_k.likeliest import likeliest, likeliest_in_block
 from divax._src.categorical.top_k.slots import distinct_slots
 from divax._src.categorical.weights import SUM_TOLERANCE
 from divax._src.core.form import Form, Numbers, positive_integer, real_array, working_dtype
-from divax._src.core.host import is_host
 from divax._src.core.layout import Features, Layout, Shape, with_rank
 from divax._src.core.precision import in_host_precision
 from divax._src.core.problems import Problem, not_advising, raise_first, skip_rows_advice
@@ -65,7 +63,6 @@ class TopK(Categorical):
     event_ranks = {"log_probs": 1, "indices": 1, "log_tail": 0, "temperature": 0}
     options = ("classes", "temperature")
     classes_last = lists_classes = True
-    __iter__ = None  # Indexing a JAX array past its end raises nothing, so a loop would not end.
 
     def __init__(
         self,
@@ -123,20 +120,6 @@ class TopK(Categorical):
                 k,
             )
         return cls(log_probs, indices, log_tail=log_tail, classes=classes, temperature=temperature)
-
-    def __getitem__(self, index: Any) -> Self:
-        """These rows: `teacher[batch]`, with any NumPy index into the batch axes."""
-        index, batch = index if isinstance(index, tuple) else (index,), self.batch_shape
-        index = index if any(each is ... for each in index) else (*index, ...)
-        traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(index))
-
-        def rows(name: str, x: Array, rank: int) -> Array:
-            xp, event = np if is_host(x) and not traced else jnp, x.shape[rank:]
-            return xp.broadcast_to(x, batch + event)[(*index, *[slice(None)] * len(event))]
-
-        if not batch:
-            raise IndexError("This TopK is one row, so it has no rows to index.")
-        return self.map_rows(rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, which every later divax can `load`."""
