@@ -46,7 +46,7 @@ ROWS = {
     "Gumbel": {key: rows[:3] for key, rows in SPREADS.items()},
     "Gamma": SHAPES,
     "Exponential": RATES,
-    "Poisson": RATES,
+    "Poisson": RATES | {"invalid": [-1]},
     # Q's near rows scale the ends by 1 + ε and 1 - ε, which widens an interval below 0.
     "Uniform": {"p": [[-2, -1], [-3, -0.5]], "q": [[-4, 1], [-5, 0.5]], "invalid": [1, 1]},
     "VonMises": {

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import divax as dx
-from tests.families.textbook import FAMILIES
+from divax import extend
+from tests.families.textbook import FAMILIES, over_the_whole_range
 
 inf, nan = np.inf, np.nan
 KEY = jax.random.key(0)
@@ -111,9 +113,162 @@ def test_vector_events():
 
 
 @slow
-def test_a_sample_at_the_end_of_the_support_has_a_finite_density():
-    for form in (dx.TanhNormal(0.0, 50.0), dx.Gamma(1e-3, 1.0), dx.Beta(1e-3, 1e-3)):
-        assert np.isfinite(form.log_prob(form.sample(KEY, 200))).all()
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "Normal by log_variance"])
+def test_a_family_scores_its_own_samples_finitely(name):
+    @jax.jit
+    def run(rows):
+        form = FAMILIES[name].make(rows)
+        x, log_prob = form.sample_and_log_prob(KEY, 200)
+        return x, form.sample(KEY, 200), log_prob, form.log_prob(x)
+
+    x, plain, *log_probs = run(over_the_whole_range(name, 30, seed=2)[0])
+    assert_allclose(x, plain, rtol=1e-5)
+    assert np.isfinite(log_probs).all()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[slow] * (x != "TanhNormal")) for x in SCIPY]
+)
+def test_a_draw_comes_with_its_density(name):
+    row, theirs = SCIPY[name]
+    x, log_prob = FAMILIES[name].make(np.float32(row)).sample_and_log_prob(KEY, 50)
+    assert_allclose(log_prob, theirs.logpdf(np.float64(x)), rtol=1e-4, atol=1e-5)
+
+
+@slow
+def test_gamma_samples_and_their_slopes_at_any_concentration():
+    a = np.float32([0.2, 0.999, 1, 5, 31, 33, 1e3, 1e5, 1e8])
+
+    @jax.jit
+    def run(a):
+        return jax.jvp(lambda a: dx.Gamma(a, 1.0).sample(KEY, 20_000), (a,), (jnp.ones_like(a),))
+
+    x, slopes = map(np.float64, run(a))
+    for column, each in enumerate(np.float64(a)):
+        truth = stats.gamma(each) if each < 1e6 else stats.norm(each, each**0.5)
+        assert stats.kstest(x[:, column], truth.cdf).pvalue > 0.002
+        if 1 <= each < 1e6:  # The slope keeps a sample at its quantile.
+            some, step = x[:200, column], 1e-4 * each**0.5
+            change = stats.gamma(each + step).cdf(some) - stats.gamma(each - step).cdf(some)
+            assert_allclose(slopes[:200, column], -change / (2 * step) / truth.pdf(some), 2e-5)
+    assert_allclose(slopes.mean(0), 1, atol=0.05)
+
+
+@slow
+def test_poisson_samples_at_any_rate():
+    rates = np.float32([1e-3, 0.7, 9.9, 10, 47.3, 1e4, 1e8, 2e9])
+    counts = np.asarray(dx.Poisson(rates).sample(KEY, 100_000), np.int64)
+    for rate, drawn in zip(np.float64(rates), counts.T, strict=True):
+        ends = np.unique(np.floor(np.maximum(rate + rate**0.5 * np.linspace(-3, 3, 13), 0)))
+        expected = np.diff([0, *stats.poisson(rate).cdf(ends), 1]) * len(drawn)
+        found = np.bincount(np.searchsorted(ends, drawn), minlength=len(expected))
+        assert stats.chisquare(found, expected).pvalue > 0.002
+    assert 0.48 < (counts[:, -1] % 2).mean() < 0.52  # Floats there are 128 apart.
+
+
+@slow
+def test_counts_that_no_integer_holds_are_refused():
+    form = dx.Poisson([1.0, 3e9])
+    for call in (lambda p: p.sample(KEY), lambda p: p.sample_and_log_prob(KEY)[0], dx.Poisson.mode):
+        with pytest.raises(ValueError, match=r"int32 cannot hold.*row is \[1\]"):
+            call(form)
+        assert (jax.jit(call)(form) == -1).tolist() == [False, True]
+    with jax.enable_x64(True):
+        assert_allclose(form.sample(KEY)[1], 3e9, rtol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("name", ["Gamma", "Poisson", "VonMises", "Bernoulli"])
+def test_an_invalid_row_is_marked_and_no_sampler_waits_for_it(name):
+    rows = np.float32([0.5, -1, -1e30, nan, inf, -inf])[:, None].repeat(2, 1)
+    x, log_prob = jax.jit(lambda x: FAMILIES[name].make(x).sample_and_log_prob(KEY))(rows)
+    assert_array_equal(x[1:], nan if x.dtype == np.float32 else -1)
+    assert np.isnan(log_prob).tolist() == [False] + [True] * 5
+
+
+@slow
+@pytest.mark.parametrize("name", ["Beta", "Dirichlet", "Poisson", "VonMises", "TanhNormal"])
+def test_draws_on_a_mesh_are_those_on_one_device(name):
+    def run(rows, key=KEY):
+        def total(rows):
+            form = FAMILIES[name].make(rows)
+            x, log_prob = form.sample_and_log_prob(key, 3)
+            return (log_prob + form.log_prob(x)).sum(), log_prob.T
+
+        return jax.grad(total, has_aux=True)(rows)
+
+    rows, spec = (
+        jnp.linspace(0.5, 14, 24).reshape(8, 3) / (1 + 9 * ("Tanh" in name)),
+        PartitionSpec("d"),
+    )
+    expected = jax.jit(run)(rows)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Explicit,))):
+        split = jax.device_put(rows, spec)
+        assert_allclose(np.hstack(jax.jit(run)(split)), np.hstack(expected), rtol=1e-4, atol=1e-4)
+        keys = jax.device_put(jax.random.split(KEY, 4), spec)
+        local = jax.shard_map(lambda x, keys: run(x, keys[0]), in_specs=spec, out_specs=spec)
+        assert np.isfinite(np.hstack(jax.jit(local)(split, keys))).all()
+
+
+def test_modes():
+    for form, expected in [
+        (dx.Normal(1.0, [1.0, 2.0]), [1, 1]),
+        (dx.LogNormal(1.0, 0.5), np.exp(0.75)),
+        (dx.TanhNormal([-2.0, 0.5], 3.0), np.tanh([-2, 0.5])),
+        (dx.Independent(dx.Laplace([1.0, 2.0], 1.0)), [1, 2]),
+        (dx.Gumbel(1.0, 2.0), 1),
+        (dx.Uniform(1.0, 2.0), 1.5),
+        (dx.Exponential(2.0), 0),
+        (dx.Beta([3, 1, 0.5, 2, 0.5], [2, 1, 2, 1, 0.25]), [2 / 3, 0.5, 0, 1, 1]),
+        (dx.Dirichlet([[2, 4, 0.5], [0.5, 0.75, 0.25]]), [[0.25, 0.75, 0], [0, 1, 0]]),
+        (dx.VonMises(4.0, 1.0), 4 - 2 * np.pi),
+        (dx.MultivariateNormal([1, 2], covariance=np.eye(2)[None]), [[1, 2]]),
+        (dx.Product(dx.Poisson([0, 2.5]), dx.Bernoulli(logits=[1, -1])), ([0, 2], [1, 0])),
+    ]:
+        assert np.shape(mode := form.mode()) == np.shape(expected)
+        assert_allclose(mode, expected, rtol=1e-6)
+
+
+@slow
+def test_a_product_s_draws_come_with_their_joint_density():
+    policy = dx.Product(
+        dx.Independent(dx.Gamma(np.full((4, 3), 2.0), 1.0)), dx.Bernoulli(logits=np.ones(4))
+    )
+    (x, y), log_prob = policy.sample_and_log_prob(KEY, 5)
+    jax.tree.map(assert_allclose, (x, y), policy.sample(KEY, 5))
+    expected = stats.gamma(2).logpdf(x).sum(-1) + stats.bernoulli(special.expit(1)).logpmf(y)
+    assert_allclose(log_prob, expected, rtol=1e-5)
+
+
+class Rayleigh(extend.Family):
+    constraints = {"scale": extend.POSITIVE}
+    reparameterized = True
+
+    def _log_prob(self, x):
+        return jnp.log(x / self.scale**2) - (x / self.scale) ** 2 / 2
+
+    def _sample(self, key, shape):
+        return jax.random.rayleigh(key, self.scale, shape)
+
+
+class Mirrored(dx.Gamma):
+    def _log_prob(self, x):
+        return super()._log_prob(-x)
+
+    def _sample(self, key, shape):
+        return -super()._sample(key, shape)
+
+
+@pytest.mark.parametrize(
+    ("form", "density"),
+    [
+        (Rayleigh(2.0), stats.rayleigh(0, 2).logpdf),
+        pytest.param(Mirrored(2.0, 1.0), lambda x: stats.gamma(2).logpdf(-x), marks=slow),
+    ],
+)
+def test_a_user_s_density_and_sampler_are_enough(form, density):
+    x, log_prob = form.sample_and_log_prob(KEY, 20)
+    assert_allclose(log_prob, density(np.float64(x)), rtol=1e-5)
 
 
 @slow

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import mpmath
+import numpy as np
 from mpmath import besseli, cos, digamma, euler, exp, inf, log, loggamma, mpf, pi, sin, sqrt
 
 import divax as dx
@@ -280,3 +281,41 @@ FAMILIES = {
         *exponential_family(bivariate_normaliser, bivariate_natural, flat=(0, 0)),
     ),
 }
+
+
+def over_the_whole_range(name, count, seed):
+    """Float32 rows of P, with sizes from 1e-3 to 1e8, and of a Q that is a few nats away at most."""
+    rng = np.random.default_rng(seed)
+    size = max(len(FAMILIES[name].kinds), 1)
+    p = 10 ** rng.uniform(-3, 8, (count, size))
+    p[: count // 3] = 10 ** rng.uniform(-1, 1.5, (count // 3, size))
+    p[-2:] = [[1e-3], [1e8]]
+    step = rng.uniform(-0.4, 0.4, p.shape)
+    sign = rng.choice([-1, 1], count)
+    if name in ("Gamma", "Beta", "Dirichlet", "Poisson"):
+        least = p[:, :1] if name == "Gamma" else p
+        q = p * np.exp(step / np.sqrt(np.maximum(least, 1)))
+    elif name == "Bernoulli":
+        p = 1 / (1 + p ** sign[:, None] * 10)
+        p = np.minimum(p, 1 - 1e-4)
+        q = p / (p + (1 - p) * np.exp(step))
+    elif name == "Uniform":
+        p = np.stack([sign * p[:, 0], sign * p[:, 0] + np.maximum(p[:, 1], 1e-6 * p[:, 0])], -1)
+        q = p + np.diff(p) * abs(step) * [-1, 1]
+    else:
+        if name == "MultivariateNormal":  # A correlation near 1 is ill-conditioned.
+            p[:, 3] = p[:, 4] * rng.uniform(-2, 2, count)
+        if name in ("LogNormal", "TanhNormal"):  # Half have values that floats can tell apart.
+            p[count // 3 :: 2] = 10 ** rng.uniform(-3, 0.8, p[count // 3 :: 2].shape)
+        if name == "VonMises":
+            p[:, 0] = np.minimum(p[:, 0], 1e5)
+        q = p * np.exp(step)
+        if size > 1:
+            p[:, 0] *= sign
+            width = np.maximum(p[:, 1], 1) ** -0.5 if name == "VonMises" else p[:, 1]
+            q[:, 0] = p[:, 0] + 2 * step[:, 0] * (p[:, 2] if size == 5 else width)
+        if size == 5:
+            q[:, 1] = p[:, 1] + 2 * step[:, 1] * p[:, 4]
+        if name.startswith("Normal by"):
+            p[:, 1], q[:, 1] = (np.log(x[:, 1]) * (1 + ("variance" in name)) for x in (p, q))
+    return np.float32(p), np.float32(q)

@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison, poison_computed
 from divax._src.backends.elementwise import closed_form_values
 from divax._src.backends.fusion import fused
 from divax._src.core.call import Batch
-from divax._src.core.constraints import Constraint, layout_of_events
+from divax._src.core.constraints import POSITIVE, Constraint, layout_of_events
 from divax._src.core.debugging import explain
 from divax._src.core.form import Form, Numbers, real_array, working_dtype
 from divax._src.core.indexes import check_indexes
@@ -23,6 +24,15 @@ from divax._src.core.precision import in_host_precision, read_once
 from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer
 from divax._src.families.dispatch import register
+from divax._src.families.points import Chart, Point, log_prob_from
+from divax._src.numerics.ratio import is_from_zero_to
+
+Result = TypeVar("Result")
+NOT_NEGATIVE = replace(
+    POSITIVE,
+    holds=lambda x: is_from_zero_to(x, float(jnp.finfo(x.dtype).max)),
+    requirement="finite, and not negative.",
+)
 
 
 class Family(Form):
@@ -40,8 +50,9 @@ class Family(Form):
     | `_renyi_entropy(self, alpha)` | `renyi_entropy` |
     | `_log_prob(self, x)` | `log_prob` |
     | `_sample(self, key, shape)` | `sample`. `shape` includes the batch axes. |
+    | `_mode(self)` | `mode` |
 
-    All but the last return one number a row, in nats. They get float32 or float64 arrays of one
+    All but the last two return one number a row, in nats. They get float32 or float64 arrays of one
     batch rank, with valid values in the masked rows, and need not care about invalid ones.
 
     Attributes:
@@ -65,11 +76,15 @@ class Family(Form):
     constraints: ClassVar[Mapping[str, Constraint]] = {}
     cpu_kernel: ClassVar[bool] = True
     reparameterized: ClassVar[bool] = False
+    # The charts whose points `_score` reads. With none, draws are rounded and go to `_log_prob`.
+    _charts: ClassVar[tuple[Chart, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "constraints" in vars(cls):
             cls.event_ranks = {name: each.event_rank for name, each in cls.constraints.items()}
+        if "_charts" not in vars(cls) and vars(cls).keys() & {"_log_prob", "_sample"}:
+            cls._charts = ()  # It is another distribution than the one it inherits from.
         for name in ("cross_entropy", "kl_divergence", "renyi_divergence"):
             if f"_{name}" in vars(cls):
                 register(name, cls, cls, vars(cls)[f"_{name}"])
@@ -104,27 +119,94 @@ class Family(Form):
         """
         x = real_array(x, "x")
         check_indexes({"the distribution": self, "x": x}, event_ranks={"x": len(self.event_shape)})
-        return self._if_valid(*in_host_precision(_log_prob, self, x))
+        # x was rounded to its own dtype, or to that of the samples if that is coarser.
+        dtypes = [jax.dtypes.canonicalize_dtype(working_dtype(*self.parameters.values()))]
+        dtypes += [x.dtype] if jnp.issubdtype(x.dtype, jnp.floating) else []
+        point = Point(x, stored_as=min(dtypes, key=lambda dtype: np.dtype(dtype).itemsize))
+        return self._if_valid(in_host_precision(_score, self, point))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Samples, of shape `shape + batch_shape + event_shape`.
+
+        Under `jit`, an invalid row gives NaN, or -1 if the samples are integers.
 
         Examples:
             >>> dx.Normal(jnp.zeros(3), 1.0).sample(jax.random.key(0), (5,)).shape
             (5, 3)
         """
-        return self._if_valid(*_sample(self, key, as_shape(shape)))
+        return self._if_valid(_sample(self, key, as_shape(shape)), as_values=True)
+
+    def sample_and_log_prob(
+        self, key: Array, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """What `sample` gives, and the log-density of each draw before it was rounded to a float.
+
+        That stays right where `log_prob(sample)` cannot, as when a tanh saturates or a gamma
+        variable underflows. Its gradient follows the sample if the family is reparameterised, and
+        is otherwise taken at a fixed sample.
+
+        Returns:
+            Samples of shape `shape + batch_shape + event_shape`, and their log-densities, of shape
+            `shape + batch_shape`.
+
+        Examples:
+            >>> x, log_prob = dx.TanhNormal(20.0, 1.0).sample_and_log_prob(jax.random.key(0), 9999)
+            >>> print(x.min(), f"{-log_prob.mean():.0f}")  # The entropy is -37.2.
+            1.0 -37
+        """
+        return self._if_valid(_sample_and_log_prob(self, key, as_shape(shape)), as_values=True)
+
+    def mode(self) -> Array:
+        """The likeliest value of each row, of shape `batch_shape + event_shape`.
+
+        If the density is flat, it is the centre. If it is infinite at an edge, it is on that edge.
+
+        Examples:
+            >>> print(dx.Gamma([0.5, 3.0], 2.0).mode())
+            [0. 1.]
+        """
+        return self._if_valid(_mode(self), as_values=True)
+
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        return self._if_valid(_draw(self, key, shape))
+
+    def _score_points(self, point: Point) -> Array:
+        return self._if_valid(_score(self, point))
 
     def _log_prob(self, x: Array) -> Array:
-        raise TypeError(f"{type(self).__name__} has no density. Give its class a _log_prob method.")
+        return self._score(Point(x))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
+        return self._draw(key, shape)[0].value
+
+    def _score(self, point: Point) -> Array:
+        """The log-density of the coordinate of a point in one of the `_charts`."""
+        raise TypeError(f"{type(self).__name__} has no density. Give its class a _log_prob method.")
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array | None]:
+        """Points; and if they are reparameterised, their scores, straight from the noise.
+
+        `_score` would take the centre off again, and its gradient would cancel.
+        """
         raise TypeError(f"{type(self).__name__} has no sampler. Give its class a _sample method.")
 
-    def _if_valid(self, result: Array, any_invalid: Array) -> Array:
+    def _mode(self) -> Array:
+        raise TypeError(f"{type(self).__name__} has no mode. Give its class a _mode method.")
+
+    def _value_violations(self) -> Iterator[Problem]:
+        """As `violations`, for valid rows whose values are more than their dtype holds."""
+        yield from ()
+
+    def _if_valid(self, checked: tuple[Result, Array], as_values: bool = False) -> Result:
+        result, any_invalid = checked
+
         def problems() -> Iterator[Problem]:
             form = read_once(lax.stop_gradient(self))
-            return form.problems(type(self).__name__, family_layout({"p": form}))
+            name = type(self).__name__
+            layout = family_layout({name: form})
+            yield from form.problems(name, layout)
+            for rows, sentence in form.arranged(layout)._value_violations() if as_values else ():
+                yield Problem(rows[..., None], f"{name}'s {sentence}")
 
         explain(any_invalid, problems)
         return result
@@ -186,31 +268,88 @@ def family_layout(forms: Mapping[str, Family]) -> Layout:
 
 
 @jax.jit
-def _log_prob(form: Family, x: Array) -> tuple[Array, Array]:
-    (form, x), event = read_once((form, x)), form.event_shape
-    rows, rank = family_layout({type(form).__name__: form}).batch, x.ndim - len(event)
-    if x.shape[max(rank, 0) :] != event:
-        raise ValueError(f"x has shape {x.shape}, but must end in the event's shape, {event}.")
-    batch = broadcast_samples(x.shape[:rank], rows)
-    layout = Layout(batch, 0, len(batch), working_dtype(x, *form.parameters.values()))
-    form, x = form.arranged(layout), with_rank(x.astype(layout.dtype), len(batch + event))
+def _score(form: Family, point: Point) -> tuple[Array, Array]:
+    """The scores, which for a plain number are its log-density; and whether a row is invalid."""
+    form, point = read_once((form, point))
+    event = form.event_shape
+    rank = len(point.shape) - len(event)
+    if point.shape[max(rank, 0) :] != event:
+        raise ValueError(f"x has shape {point.shape}, but must end in the event's shape, {event}.")
+    batch = broadcast_samples(point.shape[:rank], family_layout({type(form).__name__: form}).batch)
+    dtype = working_dtype(*jax.tree.leaves((point, form.parameters)))
+    form = form.arranged(Layout(batch, 0, len(batch), dtype))
+    point = jax.tree.map(lambda x: with_rank(x, len(batch + event)), point)
+
+    def checked(form: Family, point: Point) -> list[Array]:
+        point = point.astype(dtype)
+        known = ~jnp.isnan(point.coordinate).any(tuple(range(-len(event), 0)))
+        return [poison(_in_best_chart(form, point), form.valid & known)]
+
     kernel = form.cpu_kernel and batch and not event
-    (values,) = fused(_checked_log_prob, form, x) if kernel else _checked_log_prob(form, x)
+    (values,) = fused(checked, form, point) if kernel else checked(form, point)
     return jnp.broadcast_to(values, batch), ~form.valid.all()
 
 
-def _checked_log_prob(form: Family, x: Array) -> list[Array]:
-    known = ~jnp.isnan(x).any(tuple(range(-len(form.event_shape), 0)))
-    return [poison(form._log_prob(x), form.valid & known)]
+def _in_best_chart(form: Family, point: Point) -> Array:
+    for reading, log_slope in point.readings(len(form.event_shape)):
+        if reading.chart in form._charts:
+            return form._score(reading) + log_slope
+    return form._log_prob(reading.value) + log_slope  # The last reading is the plain number.
+
+
+def _for_draws(form: Family, shape: Shape) -> tuple[Family, Shape]:
+    """The form at the rank of `shape` and its batch together, and that whole shape."""
+    form = read_once(form)
+    layout = family_layout({type(form).__name__: form})
+    return form.arranged(replace(layout, batch=shape + layout.batch)), shape + layout.batch
+
+
+def _marked(x: Array, valid: Array) -> Array:
+    """`x`, with NaN in the invalid rows, or for integers -1."""
+    valid = jnp.expand_dims(valid, range(valid.ndim - x.ndim, 0))
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return x | -(~valid).astype(x.dtype)
+    return poison_computed(x, valid)
+
+
+def _has_values(form: Family) -> Array:
+    return ~any_of([~form.valid, *(rows for rows, _ in form._value_violations())])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draw(form: Family, key: Array, shape: Shape) -> tuple[tuple[Point, Array], Array]:
+    form, shape = _for_draws(form, shape)
+    point, scores = (
+        form._draw(key, shape) if form._charts else (Point(form._sample(key, shape)), None)
+    )
+    if not form.reparameterized:
+        point = lax.stop_gradient(point)
+    scores = _score(form, point)[0] if scores is None else poison_computed(scores, form.valid)
+    return (point, jnp.broadcast_to(scores, shape)), ~form.valid.all()
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(form: Family, key: Array, shape: Shape) -> tuple[Array, Array]:
-    form = read_once(form)
-    layout = family_layout({type(form).__name__: form})
-    form = form.arranged(replace(layout, batch=shape + layout.batch))
-    valid = jnp.expand_dims(form.valid, range(-len(form.event_shape), 0))
-    return poison_computed(form._sample(key, shape + layout.batch), valid), ~valid.all()
+    form, shape = _for_draws(form, shape)
+    valid = _has_values(form)
+    return _marked(form._sample(key, shape), valid), ~valid.all()
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample_and_log_prob(
+    form: Family, key: Array, shape: Shape
+) -> tuple[tuple[Array, Array], Array]:
+    (point, scores), _ = _draw(form, key, shape)
+    valid = _has_values(_for_draws(form, shape)[0])
+    return (_marked(point.value, valid), _marked(log_prob_from(scores, point), valid)), ~valid.all()
+
+
+@jax.jit
+def _mode(form: Family) -> tuple[Array, Array]:
+    form, batch = _for_draws(form, ())
+    valid = _has_values(form)
+    x = _marked(with_rank(form._mode(), len(batch + form.event_shape)), valid)
+    return jnp.broadcast_to(x, batch + form.event_shape), ~valid.all()
 
 
 def family_batch(

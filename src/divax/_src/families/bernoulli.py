@@ -284,7 +284,14 @@ class Bernoulli(Family, Categorical):
         return jnp.where(inside, value, -jnp.inf)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        # Drawing the rarer outcome in high precision keeps chances below 1e-7 at both ends.
+        # A uniform float has 23 bits. Comparing whole words with the chance of the rarer outcome
+        # keeps chances down to 1e-10 at both ends, at no more cost.
         likely = self._side.leans_yes()
-        rare = jax.random.bernoulli(key, self._side.chance(~likely), shape, mode="high")
+        chance = lax.stop_gradient(self._side.chance(~likely))
+        width = jnp.finfo(chance.dtype).bits
+        words = jax.random.bits(key, shape, f"uint{width}")
+        rare = words < jnp.round(chance * 2.0**width).astype(words.dtype)
         return (rare != likely).astype(jnp.int32)
+
+    def _mode(self) -> Array:
+        return self._side.leans_yes().astype(jnp.int32)

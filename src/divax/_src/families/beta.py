@@ -6,16 +6,20 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy import stats
+from jax import Array, lax
 
 from divax._src.core.constraints import POSITIVE
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families import dirichlet
+from divax._src.families import dirichlet, gamma
 from divax._src.families.base import Family
 from divax._src.families.dispatch import register_view
+from divax._src.families.noise import log_gamma_ratio
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting
+from divax._src.numerics.double_word import two_sum
+from divax._src.numerics.log_gamma import h
+from divax._src.numerics.ratio import is_from_zero_to
 
 
 def _ordered(formula: Callable[..., Array], *pairs: Array) -> Array:
@@ -51,6 +55,7 @@ class Beta(Family):
     b: Array
     constraints = {"a": POSITIVE, "b": POSITIVE}
     reparameterized = True
+    _charts = (Chart.LOGIT,)
 
     def __init__(self, a: Numbers, b: Numbers) -> None:
         super().__init__(a=a, b=b)
@@ -72,15 +77,32 @@ class Beta(Family):
         return by_tilting(_kl, (self.a, self.b), flat, alpha, _diverges, entropy)
 
     def _log_prob(self, x: Array) -> Array:
-        inside = (x >= 0) & (x <= 1)  # Outside, logpdf's gradient is NaN.
-        return jnp.where(
-            inside, stats.beta.logpdf(jnp.where(inside, x, 0.5), self.a, self.b), -jnp.inf
-        )
+        """That of x under Gamma(a, n) and of 1 - x under Gamma(b, n), plus h(n), for n = a + b."""
+        a, b = self.a, self.b
+        inside = is_from_zero_to(x, 1)
+        x = jnp.where(inside, x, 0.5)
+        lost = two_sum(jnp.ones_like(x), -lax.stop_gradient(x)).lo
+        value = gamma.log_kernel(a, a + b, x, None) + gamma.log_kernel(b, a + b, 1 - x, lost)
+        infinite = jnp.where(inside, gamma.at_zero(a, x) + gamma.at_zero(b, 1 - x), -jnp.inf)
+        return jnp.where(infinite == 0, value + (h(a + b) - h(a) - h(b)), infinite)
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return dirichlet.inside_unit_interval(
-            jax.random.beta(key, self.a, self.b, shape, self.a.dtype)
-        )
+    def _standard_score(self, delta: Array) -> Array:
+        """The score at log-odds that are `delta` above those of the mean."""
+        return _ordered(dirichlet.standard_score, self.a, self.b, delta, jnp.zeros_like(delta))
+
+    def _score(self, point: Point) -> Array:
+        hi, lo = gamma.log_mean(self.a, self.b)
+        return self._standard_score(point.minus(hi) - lo)
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        hi, lo = gamma.log_mean(self.a, self.b)
+        a_key, b_key = jax.random.split(key)
+        delta = log_gamma_ratio(a_key, self.a, shape) - log_gamma_ratio(b_key, self.b, shape)
+        return Point(hi, lo + delta, chart=Chart.LOGIT), self._standard_score(delta)
+
+    def _mode(self) -> Array:
+        pair = jnp.stack(jnp.broadcast_arrays(self.a, self.b), -1)
+        return dirichlet.Dirichlet(pair)._mode()[..., 0]
 
 
 def _as_beta(form: dirichlet.Dirichlet) -> Beta:

@@ -13,10 +13,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy import special
 
 from divax._src.autodiff.slopes import Slopes, with_slopes
 from divax._src.backends.fusion import fused
@@ -25,7 +23,10 @@ from divax._src.core.class_axis import ClassAxis
 from divax._src.core.constraints import POSITIVE
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
+from divax._src.families import gamma
 from divax._src.families.base import Family
+from divax._src.families.noise import log_gamma_ratio
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting
 from divax._src.numerics.double_word import two_product
 from divax._src.numerics.log_gamma import (
@@ -36,7 +37,8 @@ from divax._src.numerics.log_gamma import (
     small_step,
     times_h_curvature,
 )
-from divax._src.numerics.ratio import Ratio, fused_divide, log_quotient, saturate
+from divax._src.numerics.logarithms import log, log1p
+from divax._src.numerics.ratio import Ratio, fused_divide, is_from_zero_to, log_quotient, saturate
 from divax._src.numerics.series import with_value
 from divax._src.numerics.sums import long_sum
 
@@ -189,6 +191,29 @@ def kl(*arrays: Any, rowwise: bool) -> Array:
     return jnp.where(rest == jnp.inf, rest, jnp.maximum(total, 0))
 
 
+def standard_score(*arrays: Any, rowwise: bool) -> Array:
+    """The score of the point x ∝ a exp(δ), from a and δ.
+
+    With the means m = a/a₀ and t = log(x/m) = δ - log Σ m exp(δ), it is
+
+        -Σ a (e^t - 1 - t) - Σ h(a) + h(a₀).
+
+    δ is measured from the top component's, so that the logarithm is a log1p of the rest.
+    """
+    a, delta = _vectors(*arrays)
+    step = saturate(delta.rest - delta.top)
+    means = a.map(lambda x: fused_divide(x, a.total))
+    largest = lax.stop_gradient(step.max(-1, keepdims=True) if rowwise else step)
+    mild = largest < 20
+    shift = jnp.where(mild, 0, largest)  # It keeps exp from overflowing.
+    step -= shift
+    growth = a.sum_over_rest(means.rest * jnp.expm1(step))
+    total = a.sum_over_rest(means.rest * jnp.exp(step)) + means.top * jnp.exp(-shift)
+    log_total = jnp.where(mild, log1p(jnp.where(mild, growth, 0)), log(total))
+    t = _Vector(-shift - log_total, step - log_total, a.others)
+    return (h(a.total) - a.map(h).total) - a.map(gamma.log_fall, t).total
+
+
 def _split(formula: Callable[..., Array], *vectors: Array) -> Array:
     """Splits each vector at the first one's largest component, and runs the formula."""
     a, parts = lax.stop_gradient(vectors[0]), []
@@ -204,6 +229,29 @@ _entropy, _cross_entropy, _kl = (functools.partial(_split, x) for x in (entropy,
 
 def _in_one_kernel(formula: Callable[..., Array], *arrays: Array) -> Array:
     return fused(lambda *rows: [formula(*rows)], *arrays)[0][..., 0]
+
+
+def _log_normalizer(a: Array) -> Array:
+    return long_sum(h(a), -1, keepdims=True) - h(long_sum(a, -1, keepdims=True))
+
+
+def _log_kernel(a: Array, x: Array) -> Array:
+    """The log-density of x/s with s = Σx, plus `_log_normalizer`.
+
+    It is that of independent gamma variables whose rate a₀/s makes their mean sum s. The result is
+    stationary in that rate, so its rounding does not show.
+    """
+    outside = jnp.any(~is_from_zero_to(x, 2), -1, keepdims=True)
+    x = jnp.where(outside, 1, x)
+    total = long_sum(x, -1, keepdims=True)
+    outside |= abs(total - 1) > SUM_TOLERANCE
+    total = jnp.where(outside, 1, total)
+    edges = gamma.at_zero(a, x)
+    vanishes = outside | jnp.any(edges < 0, -1, keepdims=True)
+    terms = gamma.log_kernel(a, long_sum(a, -1, keepdims=True) / total, x, None)
+    value = long_sum(terms, -1, keepdims=True) + x.shape[-1] * log(total)
+    value = jnp.where(jnp.any(edges > 0, -1, keepdims=True), jnp.inf, value)
+    return jnp.where(vanishes, -jnp.inf, value)
 
 
 def _diverges(a: Array) -> Array:
@@ -225,6 +273,7 @@ class Dirichlet(Family):
     concentration: Array
     constraints = {"concentration": POSITIVE.vector()}
     reparameterized = True
+    _charts = (Chart.SIMPLEX,)
 
     def __init__(self, concentration: Numbers) -> None:
         super().__init__(concentration=concentration)
@@ -252,18 +301,32 @@ class Dirichlet(Family):
         return _in_one_kernel(of_rows, self.concentration, b, alpha[..., None])
 
     def _log_prob(self, x: Array) -> Array:
+        # Two kernels, as many x may share one row of concentrations.
         a = self.concentration
-        inside = (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
-        powers = special.xlogy(a - 1, jnp.where(inside[..., None], x, 1)).sum(-1)
-        value = powers + special.gammaln(a.sum(-1)) - special.gammaln(a).sum(-1)
-        return jnp.where(inside, value, -jnp.inf)
+        value = _in_one_kernel(_log_kernel, a, x)
+        return jnp.where(jnp.isinf(value), value, value - _in_one_kernel(_log_normalizer, a))
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
+    def _standard_score(self, delta: Array) -> Array:
+        return _in_one_kernel(functools.partial(_split, standard_score), self.concentration, delta)
+
+    def _log_concentration(self) -> tuple[Array, Array]:
+        return gamma.log_mean(self.concentration, jnp.ones_like(self.concentration))
+
+    def _score(self, point: Point) -> Array:
+        hi, lo = self._log_concentration()
+        return self._standard_score(point.minus(hi) - lo)
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        hi, lo = self._log_concentration()
+        t = log_gamma_ratio(key, self.concentration, shape + self.event_shape)
+        return Point(hi, lo + t, chart=Chart.SIMPLEX), self._standard_score(t)
+
+    def _mode(self) -> Array:
         a = self.concentration
-        return inside_unit_interval(jax.random.dirichlet(key, a, shape, a.dtype))
-
-
-def inside_unit_interval(x: Array) -> Array:
-    """A sample that has rounded to 0 or 1 becomes the next float, where its density is finite."""
-    info = jnp.finfo(x.dtype)
-    return jnp.clip(x, info.tiny, 1 - info.epsneg)
+        # With no concentration above 1, the density is flat, or grows fastest toward a corner.
+        is_corner = ClassAxis(a.shape[-1]).index(a.ndim) == a.argmax(-1, keepdims=True).astype(
+            jnp.int32
+        )
+        otherwise = (is_corner | (a == 1).all(-1, keepdims=True)).astype(a.dtype)
+        weights = jnp.where((a > 1).any(-1, keepdims=True), jnp.maximum(a - 1, 0), otherwise)
+        return weights / weights.sum(-1, keepdims=True)

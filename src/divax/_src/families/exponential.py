@@ -3,26 +3,36 @@
 import math
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy import stats
 
+from divax._src.autodiff.slopes import Slopes, with_slopes
 from divax._src.core.constraints import POSITIVE
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families.base import Family, cross_entropy_from
 from divax._src.families.dispatch import register_view
-from divax._src.families.gamma import Gamma
+from divax._src.families.gamma import Gamma, shortfall
+from divax._src.families.noise import open_uniform
 from divax._src.families.renyi_orders import (
     exponential_renyi_entropy,
 )
 from divax._src.families.scales import log_times, scale_kl, scale_renyi
+from divax._src.numerics.logarithms import log1p
 from divax._src.numerics.ratio import (
     divide,
     log_quotient,
     relative_excess,
 )
+
+
+def _log_density_slopes(rate: Array, x: Array) -> Slopes:
+    return divide(shortfall(jnp.ones_like(x), rate, x), rate), -rate
+
+
+@with_slopes(_log_density_slopes)
+def _log_density(rate: Array, x: Array) -> Array:
+    return log_times(rate, constant=1) - rate * x
 
 
 class Exponential(Family):
@@ -61,10 +71,14 @@ class Exponential(Family):
         return exponential_renyi_entropy(alpha) - log_times(self.rate, constant=1)
 
     def _log_prob(self, x: Array) -> Array:
-        return stats.expon.logpdf(x, scale=1 / self.rate)
+        inside = (x >= 0) & (x < jnp.inf)
+        return jnp.where(inside, _log_density(self.rate, jnp.where(inside, x, 0)), -jnp.inf)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        return jax.random.exponential(key, shape, self.rate.dtype) / self.rate
+        return -log1p(-open_uniform(key, shape, self.rate.dtype)) / self.rate
+
+    def _mode(self) -> Array:
+        return 0 * self.rate
 
 
 register_view(Exponential, Gamma, lambda form: Gamma(jnp.ones_like(form.rate), form.rate))

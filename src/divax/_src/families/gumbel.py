@@ -17,6 +17,7 @@ from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families import gamma
 from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import off_zero
 from divax._src.families.scales import exp_excess, log_times
 from divax._src.numerics.ratio import (
@@ -24,7 +25,7 @@ from divax._src.numerics.ratio import (
     log_quotient,
     relative_excess,
 )
-from divax._src.numerics.series import in_range_of_exp, safe_exp
+from divax._src.numerics.series import in_range_of_exp
 
 
 def _log_gamma_gap(x: Array, lost: Array | None = None) -> Array:
@@ -51,6 +52,7 @@ class Gumbel(Family):
     scale: Array
     constraints = {"loc": REAL, "scale": POSITIVE}
     reparameterized = True
+    _charts = (Chart.LINE,)
 
     def __init__(self, loc: Numbers, scale: Numbers) -> None:
         super().__init__(loc=loc, scale=scale)
@@ -83,10 +85,18 @@ class Gumbel(Family):
         weight = jnp.where(order == 1, (order - 1) / eps, 1) / (other - 1)
         return self._entropy() - weight * gamma.kl(one, one, other, other) + infinite
 
-    def _log_prob(self, x: Array) -> Array:
-        # In jax 0.10.2, jax.scipy.stats.gumbel_r.logpdf cannot be differentiated.
-        z = divide(x - self.loc, self.scale)
-        return -z - safe_exp(-z) - log_times(self.scale, constant=1)
+    def _standard_score(self, z: Array) -> Array:
+        w, infinite = in_range_of_exp(-z)
+        return w - jnp.exp(w) - log_times(self.scale, constant=1) - infinite
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return self.loc + self.scale * jax.random.gumbel(key, shape, self.loc.dtype)
+    def _score(self, point: Point) -> Array:
+        shift = point.minus(self.loc)
+        value = self._standard_score(divide(shift, self.scale))
+        return jnp.where(jnp.isinf(shift), -jnp.inf, value)
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        z = jax.random.gumbel(key, shape, self.loc.dtype)
+        return Point(self.loc, self.scale * z), self._standard_score(z)
+
+    def _mode(self) -> Array:
+        return self.loc

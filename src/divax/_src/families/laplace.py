@@ -9,12 +9,12 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy import stats
 
 from divax._src.core.constraints import POSITIVE, REAL
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import (
     exponential_renyi_entropy,
     finite_order,
@@ -53,6 +53,7 @@ class Laplace(Family):
     scale: Array
     constraints = {"loc": REAL, "scale": POSITIVE}
     reparameterized = True
+    _charts = (Chart.LINE,)
 
     def __init__(self, loc: Numbers, scale: Numbers) -> None:
         super().__init__(loc=loc, scale=scale)
@@ -97,8 +98,17 @@ class Laplace(Family):
     def _renyi_entropy(self, alpha: Array) -> Array:
         return exponential_renyi_entropy(alpha) + log_times(self.scale, constant=2) + 0 * self.loc
 
-    def _log_prob(self, x: Array) -> Array:
-        return stats.laplace.logpdf(x, self.loc, self.scale)
+    def _standard_score(self, z: Array) -> Array:
+        return -abs(z) - log_times(self.scale, constant=2)
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return self.loc + self.scale * jax.random.laplace(key, shape, self.loc.dtype)
+    def _score(self, point: Point) -> Array:
+        shift = point.minus(self.loc)
+        value = self._standard_score(divide(shift, self.scale))
+        return jnp.where(jnp.isinf(shift), -jnp.inf, value)
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        z = jax.random.laplace(key, shape, self.loc.dtype)
+        return Point(self.loc, self.scale * z), self._standard_score(z)
+
+    def _mode(self) -> Array:
+        return self.loc

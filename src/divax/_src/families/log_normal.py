@@ -5,10 +5,11 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.core.layout import Shape
-from divax._src.families.normal import Gaussian, gaussian_kl, gaussian_renyi
+from divax._src.families.normal import Gaussian, gaussian_kl, gaussian_renyi, minus_log
+from divax._src.families.points import Chart
 from divax._src.families.renyi_orders import off_zero
-from divax._src.numerics.logarithms import log
+from divax._src.families.scales import log_times
+from divax._src.numerics.ratio import is_positive, saturate
 
 
 class LogNormal(Gaussian):
@@ -21,6 +22,8 @@ class LogNormal(Gaussian):
         2.4189
     """
 
+    _image = Chart.LOG
+    _charts = (Chart.LOG,)
     _kl_divergence = gaussian_kl
     _renyi_divergence = gaussian_renyi
 
@@ -36,8 +39,12 @@ class LogNormal(Gaussian):
         return self._normal_renyi_entropy(alpha) + skew
 
     def _log_prob(self, x: Array) -> Array:
-        u = log(jnp.where(x > 0, x, 1))
-        return jnp.where((x > 0) & (x < jnp.inf), self._normal_log_prob(u) - u, -jnp.inf)
+        inside = is_positive(x)
+        x = jnp.where(inside, x, 1)
+        u = log_times(x, constant=1)
+        # Beside a small σ, the rounding of u would show.
+        shift = jnp.where(abs(u) > 8 * self.sigma, minus_log(self.loc, x), self.loc - u)
+        return jnp.where(inside, self._standard_score(self.over_sigma(shift)) - u, -jnp.inf)
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return jnp.exp(self._normal_sample(key, shape))
+    def _mode(self) -> Array:
+        return jnp.exp(self.loc - saturate(self.sigma) ** 2)

@@ -22,6 +22,7 @@ from divax._src.core.problems import Problem
 from divax._src.families import normal
 from divax._src.families.base import Family
 from divax._src.families.dispatch import register_view
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order, skewed
 from divax._src.families.scales import scale_renyi
 from divax._src.numerics.logarithms import log
@@ -82,6 +83,7 @@ class MultivariateNormal(Family):
         "covariance": REAL.vector().vector(),
     }
     reparameterized = True
+    _charts = (Chart.LINE,)
 
     def __init__(
         self, loc: Numbers, *, scale_tril: Numbers | None = None, covariance: Numbers | None = None
@@ -151,14 +153,17 @@ class MultivariateNormal(Family):
         spread = normal.entropy(diagonal(self.factor)) - 0.5 + 0 * self.loc
         return (spread + exponential_renyi_entropy(alpha)[..., None] / 2).sum(-1)
 
-    def _log_prob(self, x: Array) -> Array:
+    def _score(self, point: Point) -> Array:
         factor = self.factor
-        z = solve(factor, (x - self.loc)[..., None])[..., 0]
-        return ((1 - z * z) / 2 - normal.entropy(diagonal(factor))).sum(-1)
+        return _standard_score(factor, solve(factor, point.minus(self.loc)[..., None])[..., 0])
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        noise = jax.random.normal(key, shape + self.event_shape, self.loc.dtype)
-        return self.loc + matmul(self.factor, noise[..., None])[..., 0]
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        factor = self.factor
+        z = jax.random.normal(key, shape + self.event_shape, self.loc.dtype)
+        return Point(self.loc, matmul(factor, z[..., None])[..., 0]), _standard_score(factor, z)
+
+    def _mode(self) -> Array:
+        return self.loc
 
     def to_real(self) -> dict[str, Array]:
         """The mean, and the Cholesky factor with the logarithm of its diagonal."""
@@ -169,6 +174,11 @@ class MultivariateNormal(Family):
     def from_real(cls, values: Mapping[str, Array]) -> Self:
         free = values["scale_tril"]
         return cls(values["loc"], scale_tril=_with_diagonal(free, jnp.exp(diagonal(free))))
+
+
+def _standard_score(factor: Array, z: Array) -> Array:
+    """The log-density at loc + factor @ z."""
+    return -(normal.entropy(diagonal(factor)) - 0.5).sum(-1) - long_sum(z * (z / 2), -1)
 
 
 def _with_diagonal(matrix: Array, entries: Array) -> Array:

@@ -7,7 +7,7 @@ log r, so that σ itself need not be a float.
 
 import math
 from dataclasses import replace
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from divax._src.core.constraints import POSITIVE, REAL
 from divax._src.core.form import Numbers, working_dtype
 from divax._src.core.layout import Shape
 from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order
 from divax._src.families.scales import blended_mean, exp_excess, log_times, scale_renyi, times_exp
 from divax._src.numerics import double_word
@@ -71,7 +72,7 @@ def cross_entropy(shift: Array, p_scale: Array, q_scale: Array, difference: Arra
 
 
 @with_slopes(lambda x, y: (jnp.ones_like(x), -reciprocal(y)))
-def _minus_log(x: Array, y: Array) -> Array:
+def minus_log(x: Array, y: Array) -> Array:
     """`x - log(y)`, accurate where the two cancel."""
     logarithm = double_word.log_ratio(y, jnp.ones_like(y))
     return (x - logarithm.hi) - logarithm.lo
@@ -105,6 +106,8 @@ class Gaussian(Family):
         "log_variance": REAL,
     }
     reparameterized = True
+    # The function of the normal variable.
+    _image: ClassVar[Chart] = Chart.LINE
 
     def __init__(
         self,
@@ -149,7 +152,7 @@ class Gaussian(Family):
         if self.scale is not None and q.scale is not None:
             return cross_entropy(self.loc - q.loc, self.scale, q.scale, None)
         r = finite_exp(log_sigma_ratio(self, q))
-        direct = r * (r / 2) - q._normal_log_prob(self.loc)
+        direct = r * (r / 2) - q._standard_score(q.over_sigma(self.loc - q.loc))
         return cross_entropy_from(direct, self._normal_entropy(), gaussian_kl(self, q))
 
     def _normal_renyi_entropy(self, alpha: Array) -> Array:
@@ -157,20 +160,30 @@ class Gaussian(Family):
             self._log_sigma_times(_ROOT_2_PI) + exponential_renyi_entropy(alpha) / 2 + 0 * self.loc
         )
 
-    def _normal_log_prob(self, x: Array) -> Array:
-        z = self.over_sigma(x - self.loc)
+    def _standard_score(self, z: Array) -> Array:
+        """The normal's log-density at `z` standard deviations from its mean."""
         log_sigma = self.log_sigma if self.scale is None else _log_once(self.scale)
         return -z * (z / 2) - log_sigma - math.log(_ROOT_2_PI)
 
-    def _normal_sample(self, key: Array, shape: Shape) -> Array:
-        return self.loc + self.sigma * jax.random.normal(key, shape, self.loc.dtype)
+    def _score(self, point: Point) -> Array:
+        if point.offset is None or point.log_unit is None:
+            return self._standard_score(self.over_sigma(point.minus(self.loc)))
+        # Both scales may be beyond the floats, and their ratio not.
+        noise = times_exp(point.offset, point.log_unit - self.log_sigma)
+        return self._standard_score(self.over_sigma(point.anchor - self.loc) + noise)
+
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        z = jax.random.normal(key, shape, self.loc.dtype)
+        if self.scale is None:
+            return Point(self.loc, z, self.log_sigma, self._image), self._standard_score(z)
+        return Point(self.loc, self.scale * z, chart=self._image), self._standard_score(z)
 
 
 def log_sigma_ratio(p: Gaussian, q: Gaussian) -> Array:
     """log(σp/σq), to full relative precision."""
     if q.scale is None:
         return saturate(p.log_sigma - q.log_sigma) if p.scale is None else -log_sigma_ratio(q, p)
-    return _minus_log(p.log_sigma, q.scale) if p.scale is None else log_quotient(p.scale, q.scale)
+    return minus_log(p.log_sigma, q.scale) if p.scale is None else log_quotient(p.scale, q.scale)
 
 
 def gaussian_kl(p: Gaussian, q: Gaussian) -> Array:
@@ -219,5 +232,7 @@ class Normal(Gaussian):
     _kl_divergence = gaussian_kl
     _renyi_divergence = gaussian_renyi
     _renyi_entropy = Gaussian._normal_renyi_entropy
-    _log_prob = Gaussian._normal_log_prob
-    _sample = Gaussian._normal_sample
+    _charts = (Chart.LINE,)
+
+    def _mode(self) -> Array:
+        return self.loc

@@ -15,6 +15,7 @@ from divax._src.core.layout import Layout, Shape, is_marked, with_rank
 from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer, kept_by_all
 from divax._src.families.adapters import Distribution, as_form, is_distribution, register_adapter
+from divax._src.families.points import Point, draw, score, score_of_value
 from divax._src.numerics.sums import long_sum
 
 
@@ -66,16 +67,44 @@ class Independent(Form):
 
     def log_prob(self, x: Numbers) -> Array:
         """The log-density of each event in `x`: the sum over its elements."""
-        values = self.form.log_prob(x)
-        _check_has_axes(values.shape, self.ndims)
-        return long_sum(values, tuple(range(-self.ndims, 0))).reshape(
-            values.shape[: values.ndim - self.ndims]
-        )
+        return self._summed(self.form.log_prob(x))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Any:
         """Samples, of shape `shape + batch_shape + event_shape`."""
+        return self._elements.sample(key, shape)
+
+    def sample_and_log_prob(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Any, Array]:
+        """What `sample` gives, and the log-density of each event before it was rounded to floats.
+
+        Examples:
+            >>> policy = dx.Independent(dx.TanhNormal(jnp.zeros((8, 3)), 1.0))
+            >>> actions, log_prob = policy.sample_and_log_prob(jax.random.key(0))
+            >>> actions.shape, log_prob.shape
+            ((8, 3), (8,))
+        """
+        x, log_prob = self._elements.sample_and_log_prob(key, shape)
+        return x, self._summed(log_prob)
+
+    def mode(self) -> Any:
+        """The mode of each element, of shape `batch_shape + event_shape`."""
+        return self._elements.mode()
+
+    @property
+    def _elements(self) -> Any:
         _check_has_axes(self.form.batch_shape, self.ndims)
-        return self.form.sample(key, shape)
+        return self.form
+
+    def _summed(self, values: Array) -> Array:
+        _check_has_axes(values.shape, self.ndims)
+        rows = values.shape[: values.ndim - self.ndims]
+        return long_sum(values, tuple(range(-self.ndims, 0))).reshape(rows)
+
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Any, Array]:
+        points, scores = draw(self._elements, key, shape)
+        return points, self._summed(scores)
+
+    def _score_points(self, points: Any) -> Array:
+        return self._summed(score(self.form, points))
 
 
 class Product(Form):
@@ -118,19 +147,60 @@ class Product(Form):
         )
 
     def log_prob(self, x: Sequence[Numbers] | Array) -> Array:
-        """The log-density of `x`: a tuple with a value for each part, or those on a last axis."""
-        values = x if isinstance(x, tuple) else list(jnp.moveaxis(real_array(x, "x"), -1, 0))
-        if len(values) != len(self.parts):
-            raise ValueError(
-                f"x has {len(values)} values for {len(self.parts)} parts. Give a tuple with one "
-                "for each, as sample returns."
-            )
-        return add_parts([part.log_prob(x) for part, x in zip(self.parts, values, strict=True)])
+        """The log-density of `x`.
+
+        Args:
+            x: A tuple or a list with a value for each part, or one array with those on its last
+                axis.
+        """
+        if not isinstance(x, tuple | list):
+            stacked = real_array(x, "x")
+            x = [stacked[..., i] for i in range(stacked.shape[-1])] if stacked.ndim else [stacked]
+        return add_parts([part.log_prob(value) for part, value in self._paired(x)])
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Any, ...]:
         """A tuple of each part's samples."""
-        keys = jax.random.split(key, len(self.parts))
-        return tuple(part.sample(key, shape) for part, key in zip(self.parts, keys, strict=True))
+        return tuple(part.sample(key, shape) for part, key in self._with_keys(key))
+
+    def sample_and_log_prob(
+        self, key: Array, shape: int | Sequence[int] = ()
+    ) -> tuple[tuple[Any, ...], Array]:
+        """What `sample` gives, and the joint log-density of the draws before they were rounded.
+
+        Examples:
+            >>> policy = dx.Product(dx.Logits(jnp.zeros((8, 4))), dx.Beta(jnp.ones(8), 1.0))
+            >>> (move, force), log_prob = policy.sample_and_log_prob(jax.random.key(0))
+            >>> print(f"{log_prob[0]:.3f}")
+            -1.386
+        """
+        return _joined([part.sample_and_log_prob(key, shape) for part, key in self._with_keys(key)])
+
+    def mode(self) -> tuple[Any, ...]:
+        """A tuple of each part's mode."""
+        return tuple(part.mode() for part in self.parts)
+
+    def _with_keys(self, key: Array) -> Iterator[tuple[Any, Array]]:
+        return zip(self.parts, jax.random.split(key, len(self.parts)), strict=True)
+
+    def _paired(self, values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        if len(values) != len(self.parts):
+            raise ValueError(
+                f"x has {len(values)} values for {len(self.parts)} parts. Give a tuple with one "
+                "for each, as sample returns, or an array with the parts on its last axis."
+            )
+        return zip(self.parts, values, strict=True)
+
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[tuple[Any, ...], Array]:
+        return _joined([draw(part, key, shape) for part, key in self._with_keys(key)])
+
+    def _score_points(self, points: Any) -> Array:
+        if isinstance(points, Point):  # One array, with the parts on its last axis.
+            return score_of_value(self, points)
+        return add_parts([score(part, point) for part, point in self._paired(points)])
+
+
+def _joined(draws: Sequence[tuple[Any, Array]]) -> tuple[tuple[Any, ...], Array]:
+    return tuple(x for x, _ in draws), add_parts([scores for _, scores in draws])
 
 
 @register_adapter(tuple)

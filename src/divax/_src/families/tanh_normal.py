@@ -19,10 +19,12 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.slopes import Slopes, with_slopes
-from divax._src.core.layout import Shape
-from divax._src.families.normal import Gaussian, gaussian_kl, gaussian_renyi
-from divax._src.numerics.logarithms import log1p
-from divax._src.numerics.ratio import fused_divide, saturate
+from divax._src.families.normal import Gaussian, Normal, gaussian_kl, gaussian_renyi
+from divax._src.families.points import Chart, Point, tanh_edge
+from divax._src.families.scales import log_times
+from divax._src.numerics import double_word
+from divax._src.numerics.normal_tail import log_normal_tail
+from divax._src.numerics.ratio import Ratio, fused_divide, saturate
 
 
 @functools.cache
@@ -59,21 +61,63 @@ def _mean_log_cosh(loc: Array, scale: Array) -> Array:
     return loc * in_loc + times - math.log(2)
 
 
+def _atanh_minus_slopes(x: Array, loc: Array, sigma: Array) -> Slopes:
+    return 1 / ((1 - x) * (1 + x)), -jnp.ones_like(loc)
+
+
+@with_slopes(_atanh_minus_slopes)
+def _atanh_minus(x: Array, loc: Array, sigma: Array) -> Array:
+    """`atanh(x) - loc`. Beside a small σ, atanh has two floats, or its rounding shows."""
+    u = Ratio(1 + x, 1 - x, 2 * x).log / 2
+    up = double_word.two_sum(jnp.ones_like(x), x)
+    down = double_word.two_sum(jnp.ones_like(x), -x)
+    twice = double_word.log_ratio(up.hi, down.hi)
+    lost = twice.lo + (up.lo / up.hi - down.lo / down.hi)
+    return jnp.where(abs(u) > 8 * sigma, (twice.hi / 2 - loc) + lost / 2, u - loc)
+
+
 class TanhNormal(Gaussian):
     """The tanh of independent normal variables, as in SAC. It takes the arguments of `Normal`.
 
     Its divergences are those of the normals. Its entropy is by quadrature, and needs no key.
 
-    Beyond |u| = 9, tanh u rounds to ±1 in float32, and `log_prob` reads that as the last float
-    inside. So use `entropy`, and not the `log_prob` of a sample, for an entropy bonus.
+    Beyond |u| = 8, tanh u is ±1 in float32. `sample_and_log_prob` scores the draw itself, before
+    the tanh. To `log_prob`, a stored ±1 stands for all the draws that round to it in its dtype, and
+    gets their mean density. So the ratio of two policies is that of their chances to saturate.
 
     Examples:
         >>> print(dx.entropy(dx.TanhNormal(0.0, [0.1, 0.9, 10.0])))
         [ -0.894   0.683 -10.915]
     """
 
+    _image = Chart.TANH
+    _charts = (Chart.TANH, Chart.LINE)
     _kl_divergence = gaussian_kl
     _renyi_divergence = gaussian_renyi
+
+    @property
+    def base(self) -> Normal:
+        """The `Normal` before the tanh. Store its samples as actions, and none ever saturates.
+
+        Examples:
+            >>> print(dx.TanhNormal(20.0, 1.0).base.log_prob([20.0, 22.0]))
+            [-0.919 -2.919]
+        """
+        return Normal(**self.parameters)
+
+    def mode(self) -> Array:
+        """tanh(loc), the usual deterministic action, of shape `batch_shape`.
+
+        That is the median. The density's peak lies nearer to ±1, and a wide one has two.
+
+        Examples:
+            >>> print(dx.TanhNormal([0.0, 1.0], 3.0).mode())
+            [0.    0.762]
+        """
+        return super().mode()
+
+    def _mode(self) -> Array:
+        return Point(self.loc, chart=Chart.TANH).value
 
     def _mean_log_slope(self) -> Array:
         """E log tanh'(u)."""
@@ -85,12 +129,17 @@ class TanhNormal(Gaussian):
     def _cross_entropy(self, q: Self) -> Array:
         return self._normal_cross_entropy(q) + self._mean_log_slope()
 
-    def _log_prob(self, x: Array) -> Array:
-        edge = 1 - jnp.finfo(x.dtype).epsneg
-        inside = jnp.where(abs(x) < 1, x, jnp.where(x < 0, -edge, edge))
-        up, down = log1p(inside), log1p(-inside)
-        value = self._normal_log_prob((up - down) / 2) - (up + down)
-        return jnp.where(abs(x) <= 1, value, -jnp.inf)
-
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return jnp.tanh(self._normal_sample(key, shape))
+    def _score(self, point: Point) -> Array:
+        if point.chart is Chart.TANH:
+            return super()._score(point)
+        x = point.value
+        edge = tanh_edge(x.dtype if point.stored_as is None else point.stored_as)
+        inside = abs(x) < 1
+        saturated = abs(x) == 1
+        within = jnp.where(inside, x, 0)
+        shift = _atanh_minus(within, self.loc, lax.stop_gradient(self.sigma))
+        z = self.over_sigma(jnp.where(inside, shift, edge - jnp.where(x < 0, -self.loc, self.loc)))
+        density = self._standard_score(z) - log_times((1 - within) * (1 + within), constant=1)
+        # The chance of u beyond the edge, over the width 1 - tanh(edge) that it covers.
+        mean_density = log_normal_tail(z, saturated) - math.log(2 / (math.exp(2 * edge) + 1))
+        return jnp.where(inside, density, jnp.where(saturated, mean_density, -jnp.inf))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +12,8 @@ from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.core.problems import Problem
 from divax._src.families.base import Family
+from divax._src.families.noise import open_uniform
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import finite_order
 from divax._src.families.scales import log_times
 from divax._src.numerics.double_word import two_sum
@@ -39,6 +40,7 @@ class Uniform(Family):
     high: Array
     constraints = {"low": replace(REAL, filler=0), "high": REAL}
     reparameterized = True
+    _charts = (Chart.LINE,)
 
     def __init__(self, low: Numbers, high: Numbers) -> None:
         super().__init__(low=low, high=high)
@@ -90,9 +92,13 @@ class Uniform(Family):
     def _renyi_entropy(self, alpha: Array) -> Array:
         return self._entropy() + 0 * finite_order(alpha)
 
-    def _log_prob(self, x: Array) -> Array:
-        # jax.scipy.stats takes a width, and low + width may round below a sample at high.
-        return jnp.where((x >= self.low) & (x <= self.high), -self._entropy(), -jnp.inf)
+    def _score(self, point: Point) -> Array:
+        inside = (point.minus(self.low) >= 0) & (point.minus(self.high) <= 0)
+        return jnp.where(inside, -self._entropy(), -jnp.inf)
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
-        return jax.random.uniform(key, shape, self.low.dtype, self.low, self.high)
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        share = open_uniform(key, shape, self.low.dtype)
+        return Point(self.low, (self.high - self.low) * share), -self._entropy()
+
+    def _mode(self) -> Array:
+        return self.low / 2 + self.high / 2

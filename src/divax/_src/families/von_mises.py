@@ -11,27 +11,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.autodiff.slopes import with_slopes
-from divax._src.core.constraints import POSITIVE, REAL
+from divax._src.core.constraints import REAL
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.base import NOT_NEGATIVE, Family, cross_entropy_from
+from divax._src.families.noise import by_rejection
+from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting, finite_order
+from divax._src.numerics.angles import wrapped
 from divax._src.numerics.bessel import bessel_ratio, log_i0_gap, log_i0e
-from divax._src.numerics.double_word import horner, residual, two_sum
+from divax._src.numerics.double_word import horner, two_sum
 from divax._src.numerics.series import quotient, with_value
 
 
-def _half_angle(start: Array, end: Array) -> tuple[Array, Array]:
-    """The sine and cosine of half of the shorter turn from `start` to `end`.
+def _half_angle(start: Array, end: Array, offset: Array | None = None) -> tuple[Array, Array]:
+    """The sine and cosine of half of the shorter turn from `start` to `end + offset`.
 
-    Whole turns come off in two floats, or across ±π the rounding of the difference would show.
+    The difference is kept in two floats, or across ±π its rounding would show.
     """
-    turn, terms = end.dtype.type(2 * math.pi), 8 if end.dtype == jnp.float32 else 12
-    whole, lost = two_sum(*lax.stop_gradient((end, -start)))
-    turns = jnp.round(whole / turn)
-    # sin(turn) is what rounding has added to 2π.
-    rest = residual(whole, turns, jnp.full_like(whole, turn)) + (lost + turns * math.sin(turn))
-    half = with_value(jnp.clip(rest, -3.2, 3.2), end - start) / 2
+    terms = 8 if end.dtype == jnp.float32 else 12
+    lost = two_sum(*lax.stop_gradient((end, -start))).lo
+    half = wrapped(end - start, lost if offset is None else lost + offset) / 2
     sinc, cosine = (
         horner(half * half, [(-1) ** k / math.factorial(2 * k + n) for k in range(terms)])
         for n in (1, 0)
@@ -60,7 +60,7 @@ class VonMises(Family):
 
     Args:
         loc: The mean directions, in radians.
-        concentration: Positive. Broadcasts against `loc`.
+        concentration: From 0, which is the uniform distribution, up. Broadcasts against `loc`.
 
     Examples:
         >>> print(f"{dx.kl_divergence(dx.VonMises(3.1, 100.0), dx.VonMises(-3.1, 100.0)):.3f}")
@@ -69,7 +69,8 @@ class VonMises(Family):
 
     loc: Array
     concentration: Array
-    constraints = {"loc": REAL, "concentration": POSITIVE}
+    constraints = {"loc": REAL, "concentration": NOT_NEGATIVE}
+    _charts = (Chart.ANGLE, Chart.LINE)
 
     def __init__(self, loc: Numbers, concentration: Numbers) -> None:
         super().__init__(loc=loc, concentration=concentration)
@@ -112,27 +113,33 @@ class VonMises(Family):
         p, flat = [self.concentration], [jnp.zeros_like(alpha)]
         return by_tilting(log_i0_gap, p, flat, alpha, _nowhere, _entropy) + 0 * self.loc
 
-    def _log_prob(self, x: Array) -> Array:
-        # jax.scipy.stats takes cos - 1, which loses all digits at a high concentration.
-        sine, a = _half_angle(self.loc, x)[0], self.concentration
-        return -2 * a * sine * sine - log_i0e(a) - math.log(2 * math.pi)
+    def _score(self, point: Point) -> Array:
+        # cos - 1 would lose all digits at a high concentration, so it is -2 sin² of the half angle.
+        finite = abs(point.anchor) < jnp.inf
+        offset = point.offset if point.log_unit is None else point.minus(point.anchor)
+        sine, _ = _half_angle(self.loc, jnp.where(finite, point.anchor, 0), offset)
+        a = self.concentration
+        return jnp.where(
+            finite, -2 * a * sine * sine - log_i0e(a) - math.log(2 * math.pi), -jnp.inf
+        )
 
-    def _sample(self, key: Array, shape: Shape) -> Array:
+    def _draw(self, key: Array, shape: Shape) -> tuple[Point, None]:
         """By rejection from the wrapped Cauchy density ∝ 1/c, c = floor + a (1 - cos x).
 
         The target over that is ∝ c e^(1 - c), which is at most 1 for any floor.
         """
-        loc, a = lax.stop_gradient((self.loc, jnp.where(self.valid, self.concentration, 1)))
+        loc, a = lax.stop_gradient((self.loc, self.concentration))
         floor = 0.5 + 0.25 / (jnp.hypot(0.5, a) + a)  # This one accepts over 65% of proposals.
         width = jnp.sqrt(floor / 2) * lax.rsqrt(floor / 2 + a)
 
-        def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            key, first, second = jax.random.split(state[0], 3)
-            half = jnp.arctan(width * jax.random.cauchy(first, shape, a.dtype))
-            c = floor + 2 * (a * jnp.sin(half) ** 2)
-            accepted = jax.random.uniform(second, shape, a.dtype) < c * jnp.exp(1 - c)
-            return key, jnp.where(jnp.isnan(state[1]) & accepted, 2 * half, state[1])
+        def propose(key: Array) -> tuple[Array, Array]:
+            first, second = jax.random.split(key)
+            tangent = width * jax.random.cauchy(first, shape, a.dtype)  # That of half the angle.
+            c = floor + 2 * (a * (tangent**2 / (1 + tangent**2)))
+            return tangent, jax.random.uniform(second, shape, a.dtype) >= c * jnp.exp(1 - c)
 
-        start = propose((key, jnp.full(shape, jnp.nan, a.dtype) + a))  # Sharded as a is.
-        x = loc + lax.while_loop(lambda state: jnp.isnan(state[1]).any(), propose, start)[1]
-        return x - 2 * math.pi * jnp.round(x / (2 * math.pi))
+        angle = 2 * jnp.arctan(by_rejection(key, propose, a >= 0))
+        return Point(loc, angle, chart=Chart.ANGLE), None
+
+    def _mode(self) -> Array:
+        return wrapped(self.loc, jnp.zeros_like(self.loc))

@@ -9,8 +9,15 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from divax._src.autodiff.slopes import with_slopes
 from divax._src.numerics.double_word import horner
-from divax._src.numerics.ratio import Ratio, fused_divide, log1p_excess_near_zero, log_quotient
+from divax._src.numerics.ratio import (
+    Ratio,
+    fused_divide,
+    log1p_excess_near_zero,
+    log_quotient,
+    saturate,
+)
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 
@@ -25,8 +32,9 @@ def _stirling(x: Array, derivative: int) -> list[float]:
     return [b / (2 * n * (2 * n - 1), 2 * n, 1)[derivative] for n, b in numbers]
 
 
+@with_slopes(lambda x: [saturate(h_slope(x))])
 def h(x: Array) -> Array:
-    """The function itself. Not differentiable."""
+    """The function itself."""
     far = x + _steps(x)
     inverse = fused_divide(1, far)
     total = Ratio(jnp.full_like(x, 2 * math.pi), far).log / 2

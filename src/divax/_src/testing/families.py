@@ -171,7 +171,7 @@ class _Subject:
         return np.array([self.reference(*rows) for rows in zip(exact(p), exact(q), strict=True)])
 
     def accuracy(self) -> None:
-        distances = [[1e-2], [2e-4], [0]]
+        distances = np.array([[1e-2], [2e-4], [0]])
         noise = np.random.default_rng(0).uniform(0.5, 1, self.p[_NEAR].shape) * distances
         near = (self.p[_NEAR] * (1 + noise * (-1) ** np.arange(noise.shape[1]))).astype(np.float32)
         p, q = np.vstack([self.p, self.p[_NEAR]]), np.vstack([self.q, near])
