@@ -225,7 +225,8 @@ def test_modes():
         (dx.MultivariateNormal([1, 2], covariance=np.eye(2)[None]), [[1, 2]]),
         (dx.Product(dx.Poisson([0, 2.5]), dx.Bernoulli(logits=[1, -1])), ([0, 2], [1, 0])),
     ]:
-        assert np.shape(mode := form.mode()) == np.shape(expected)
+        mode = form.mode()
+        assert np.shape(mode) == np.shape(expected)
         assert_allclose(mode, expected, rtol=1e-6)
 
 

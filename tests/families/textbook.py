@@ -284,7 +284,7 @@ FAMILIES = {
 
 
 def over_the_whole_range(name, count, seed):
-    """Float32 rows of P, with sizes from 1e-3 to 1e8, and of a Q that is a few nats away at most."""
+    """Float32 rows of P, with sizes from 1e-3 to 1e8, and of a Q that is near each."""
     rng = np.random.default_rng(seed)
     size = max(len(FAMILIES[name].kinds), 1)
     p = 10 ** rng.uniform(-3, 8, (count, size))

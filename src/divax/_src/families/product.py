@@ -168,8 +168,8 @@ class Product(Form):
         """What `sample` gives, and the joint log-density of the draws before they were rounded.
 
         Examples:
-            >>> policy = dx.Product(dx.Logits(jnp.zeros((8, 4))), dx.Beta(jnp.ones(8), 1.0))
-            >>> (move, force), log_prob = policy.sample_and_log_prob(jax.random.key(0))
+            >>> policy = dx.Product(dx.Bernoulli(jnp.full(8, 0.5)), dx.Uniform(jnp.zeros(8), 2.0))
+            >>> (fire, force), log_prob = policy.sample_and_log_prob(jax.random.key(0))
             >>> print(f"{log_prob[0]:.3f}")
             -1.386
         """
