@@ -52,6 +52,12 @@ def test_saving_and_loading(tmp_path):
         assert_same(dx.TopK.load(tmp_path / "é teacher"), teacher)
 
 
+def test_a_file_without_a_temperature_is_at_1(tmp_path):
+    arrays = {"log_probs": stored().log_probs, "indices": stored().indices}
+    safetensors.numpy.save_file(arrays, tmp_path / "x", {"format": "divax.TopK", "version": "1"})
+    assert_same(dx.TopK.load(tmp_path / "x"), dx.TopK(**arrays, temperature=1.0))
+
+
 def test_bad_files(tmp_path):
     path = tmp_path / "teacher.safetensors"
     stored().save(path)

@@ -26,12 +26,23 @@ def _natural_order(path: Path) -> list[str | int]:
     return [int(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(str(path)))]
 
 
+def _matches(pattern: Path) -> list[Path]:
+    """The files that match. Brackets are read as part of a name first, and then as a set."""
+    folder = next((x for x in pattern.parents if x.is_dir()), Path())
+    rest = str(pattern.relative_to(folder))
+    for reading in (rest.replace("[", "[[]"), rest):
+        matches = [folder / name for name in glob.glob(reading, root_dir=folder)]
+        if files := [match for match in matches if match.is_file()]:
+            return files
+    return []
+
+
 def _files(text: str) -> list[Path]:
     path = Path(os.path.expanduser(text))  # The shell leaves ~ alone in a quoted pattern.
     if path.is_file():
         return [path]
     if not path.is_dir():
-        return [match for match in map(Path, glob.glob(str(path))) if match.is_file()]
+        return _matches(path)
     files = sorted(x for x in path.glob("[!.]*") if x.suffix.lower() in SUFFIXES)
     if not files:
         raise ValueError(

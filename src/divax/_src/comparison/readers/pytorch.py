@@ -104,7 +104,9 @@ class _Reader:
             else:  # Such as logits[:, :-1], which `flatten` would copy whole.
                 rows = tensor[np.unravel_index(np.arange(start, stop), tensor.shape[:-1])]
             self.resident += rows.nbytes
-            data = rows.contiguous().view(-1).view(torch.uint8).numpy()
+            # A lone element counts as contiguous at any stride, but a view as bytes needs 1.
+            flat = rows.resolve_neg().contiguous().as_strided((rows.numel(),), (1,))
+            data = flat.view(torch.uint8).numpy()
             yield data.view(_dtype(self.path, tensor)).reshape(rows.shape)
         if number == self.count - 1:
             self.tensors = []
