@@ -213,6 +213,7 @@ BAD = [
         LOGITS,
     ),
     ("percentages. Pass --counts", pair(100 * P_SHARES, 100 * Q_SHARES), LOGITS, nothing, X),
+    ("holds counts. Pass --counts", pair(P, Q), LOGITS, nothing, X),
     ("again as -x", pair(LOG_P, -LOG_Q), LOGITS, saving(LOG_Q), LOGITS),
     (
         "x * log(2)",

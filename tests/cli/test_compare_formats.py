@@ -99,6 +99,13 @@ def test_what_torch_saves(torch, report):
     assert summary["labels"]["perplexity_q"] == pytest.approx(perplexity(Q_SHARES, LABELS), 1e-5)
 
 
+@pytest.mark.slow
+def test_a_slice_of_one_element(torch):
+    ids = torch.arange(20).reshape(5, 4)
+    torch.save([x[:, -1] for x in ids.split(2)], "y.pt")
+    assert ArrayFile("y.pt", has_classes=False).whole().tolist() == [3, 7, 11, 15, 19]
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -144,6 +151,89 @@ def test_folders_and_patterns_in_natural_order(report):
         summary, rows = report(line)
         np.testing.assert_allclose(rows["kl_divergence"].ravel(), KL.ravel(), rtol=1e-4)
     assert summary["worst_rows"][0]["index"] == list(np.unravel_index(KL.argmax(), KL.shape))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a [1]/x[q]_*", "a [1]/*_[01].npz", "a*1]/x[q]_?.npz", "./a [1]/*"]
+)
+def test_brackets_in_a_pattern(pattern):
+    save_batches("a [1]", LOG_Q[:, None], "x[q]")
+    assert_same(read(pattern), LOG_Q)
+    assert_same(read(f"{Path.cwd()}/{pattern}"), LOG_Q)
+
+
+def cut(x, how):
+    """Ways to save an array of shape (sequences, tokens, ...)."""
+    flat = x.reshape(-1, *x.shape[2:])
+    return {
+        "steps": list(x.swapaxes(0, 1)),
+        "steps with their axis": np.split(x, x.shape[1], axis=1),
+        "a prompt, then steps": np.split(x, range(3, x.shape[1]), axis=1),
+        "steps of two batches": [step for half in np.split(x, 2) for step in half.swapaxes(0, 1)],
+        "sequences": list(x),
+        "sequences with their axis": np.split(x, len(x)),
+        "flattened batches": np.split(flat, 2),
+        "runs of 5": np.split(flat, range(5, len(flat), 5)),
+    }[how]
+
+
+@pytest.mark.parametrize(
+    ("shape", "how"),
+    [
+        ((4, 6), "steps"),
+        ((4, 4), "steps"),
+        ((8, 4), "steps"),
+        ((4, 6), "steps with their axis"),
+        ((4, 6), "a prompt, then steps"),
+        ((4, 6), "steps of two batches"),
+    ],
+)
+def test_steps_are_not_paired_with_whole_sequences(refusal, shape, how):
+    x = np.random.default_rng(0).standard_normal((*shape, 5), np.float32)
+    np.savez("whole.npz", x=x, ids=x.argmax(-1), more_ids=np.c_[x.argmax(-1), x.argmin(-1)[:, 0]])
+    save_batches("steps", cut(x, how))
+    append("mask.npy", *cut(np.ones(shape), how))
+    for line in (
+        "whole.npz:x steps",
+        "steps whole.npz:x",
+        "steps steps --labels whole.npz:ids",
+        "steps steps --labels whole.npz:more_ids --shift",
+        "whole.npz:x whole.npz:x --mask mask.npy",
+    ):
+        assert "np.stack(steps, axis=1)" in refusal(line), line
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (8, 4)])
+@pytest.mark.parametrize(
+    "how", ["sequences", "sequences with their axis", "flattened batches", "runs of 5"]
+)
+def test_consecutive_rows_are_not_taken_for_steps(report, shape, how):
+    p, q = np.random.default_rng(0).standard_normal((2, *shape, 5), np.float32)
+    np.save("p.npy", p)
+    append("q.npy", *cut(q, how))
+    np.testing.assert_allclose(report("p.npy q.npy")[1]["kl_divergence"], kl_of_logits(p, q), 1e-4)
+
+
+def test_sequences_of_other_lengths_are_not_paired(refusal):
+    append("p.npy", LOG_P[:, :2], LOG_P[:, 2:])
+    append("q.npy", LOG_Q[:, 2:], LOG_Q[:, :2])
+    assert "sequences of different lengths" in refusal("p.npy q.npy")
+
+
+def test_worst_rows_keep_their_file_sequence_and_token(divax, report):
+    save_batches("p", [LOG_P[:, :2], LOG_P[:, 2:]])
+    save_batches("q", [LOG_Q[:, :2], LOG_Q[:, 2:]])
+    expected = []
+    for sequence, token in zip(*np.unravel_index(np.argsort(-KL, None), KL.shape), strict=True):
+        batch = int(token >= 2)
+        place = [int(sequence), int(token - 2 * batch)]
+        expected.append((f"q/batch_{batch}.npz", place, [place[0] + 2 * batch, place[1]]))
+    for count in (0, 7, 99):
+        worst = report(f"p q --worst {count}")[0]["worst_rows"]
+        assert [(x["file"], x["index_in_file"], x["index"]) for x in worst] == expected[:count]
+    table = divax("compare", "p", "q", "--logits", "--worst", 1)[1]
+    file, place, index = expected[0]
+    assert table.endswith(f"{index} {KL.max():.3g} in {file} at {place}\n")
 
 
 def test_more_files_than_may_be_open():
@@ -243,6 +333,23 @@ def test_no_damage_gives_a_traceback(suffix):
 
 def test_an_unset_variable_is_not_the_current_folder(divax, report):
     assert "variable unset" in divax("compare", "p.npy", "q.npy", "--logits", "--mask", "")[2]
+
+
+@pytest.mark.parametrize("error", [KeyError, MemoryError, RuntimeError, BaseException])
+def test_a_crash_is_not_a_broken_bound(refusal, monkeypatch, error):
+    def crash(*arguments, **keywords):
+        raise error("two\nlines")
+
+    monkeypatch.setattr(compare, "compare_files", crash)
+    assert f"{error.__name__} in test_compare_formats.py" in refusal("p.npy q.npy --max-kl 0")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_not_a_broken_bound(report):
+    command = [sys.executable, "-m", "divax", "compare", "p.npy", "q.npy", "--logits"]
+    with open("/dev/full", "w") as full:
+        assert subprocess.run(command, stdout=full, stderr=full).returncode == 2
 
 
 def test_ctrl_c_is_quiet(divax, report, monkeypatch):

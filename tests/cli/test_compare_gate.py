@@ -3,9 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from tests.cli.saved import KL, LOG_Q, P, Q
+import divax as dx
+from tests.cli.saved import KL, LABELS, LOG_P, LOG_Q, P_SHARES, Q_SHARES, P, Q, perplexity
 
 AGREEMENT = float((P.argmax(-1) == Q.argmax(-1)).mean())
+RATIO = perplexity(Q_SHARES, LABELS) / perplexity(P_SHARES, LABELS)
 LOOSE = ["--max-kl 9", "--max-percentile-kl 50 9", "--max-row-kl 9", "--min-top-agreement 0"]
 
 
@@ -24,9 +26,11 @@ def gate(divax, report):
             *np.percentile(KL, 75) * np.array([1.001, 0.999]),
         ),
         ("--min-top-agreement", AGREEMENT, AGREEMENT + 0.001),
+        ("--labels y.npy --max-perplexity-ratio", RATIO * 1.001, RATIO * 0.999),
     ],
 )
 def test_each_bound(gate, option, passing, failing):
+    np.save("y.npy", LABELS)
     status, out, errors = gate(f"{option} {passing}")
     assert (status, "\npass  " in out, "FAIL" in out, errors) == (0, True, False, "")
     status, out, errors = gate(f"{option} {failing}")
@@ -69,6 +73,7 @@ def test_files_of_the_wrong_kind_are_still_bad_input(divax, report):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
+        ("--max-perplexity-ratio 1.1", "Give --labels"),
         ("--max-kl nan", "from 0 up"),
         ("--max-row-kl -1", "from 0 up"),
         ("--min-top-agreement 95", "use 0.95"),
@@ -78,3 +83,101 @@ def test_files_of_the_wrong_kind_are_still_bad_input(divax, report):
 )
 def test_a_bound_that_means_nothing(refusal, line, advice):
     assert advice in refusal(f"p.npy q.npy {line}")
+
+
+def test_a_perplexity_ratio_that_means_nothing(gate, refusal):
+    np.save("y.npy", LABELS)
+    line = "--labels y.npy --max-perplexity-ratio 9"
+    dx.TopK(LOG_P, np.broadcast_to(np.arange(5), LOG_P.shape)).save("top")
+    assert "a TopK may not list" in refusal(f"top q.npy {line}")
+
+    ruled_out = LOG_P.copy()
+    ruled_out[0, 0, LABELS[0, 0]] = -np.inf
+    np.save("p.npy", ruled_out)
+    status, out, _ = gate(line)
+    assert (status, "FAIL  perplexity ratio: nan" in out) == (1, True)
+
+    ids = np.random.default_rng(0).integers(0, 5, (2, 61))
+    np.save("x.npy", 3 * np.eye(5, dtype=np.float32)[ids[:, 1:]])
+    np.save("y.npy", ids[:, :-1])
+    assert "pass --shift" in refusal(f"x.npy x.npy {line}")
+
+
+def test_one_logit_a_row_is_refused(gate, refusal):
+    z = LOG_P[..., 0].ravel() + 1
+    np.savez("z.npz", column=z[:, None], flat=z, hidden=LOG_P, weight=LOG_Q[0, 0, :, None])
+    for line in (
+        "z.npz:column z.npz:column",
+        "z.npz:flat z.npz:flat --max-kl 1",
+        "z.npz:hidden z.npz:hidden --weight z.npz:weight",
+        "p.npy q.npy --classes 1",
+    ):
+        assert "[0, z] for a logit z" in refusal(line), line
+    np.save("p.npy", np.c_[0 * z, z])
+    np.save("q.npy", np.c_[0 * z, -z])
+    summary = json.loads(gate("--json")[1])
+    assert summary["kl_divergence"]["mean"] == pytest.approx((z * np.tanh(z / 2)).mean(), 1e-5)
+
+
+def save_as(form, name, x, filler):
+    """Saves logits whose last 3 rows hold `filler`, and returns the options that read them."""
+    written = (np.arange(12) < 9).reshape(2, 6, 1)
+    indices = np.argsort(-x)[..., :3]
+    if form == "lists":
+        log_probs = np.take_along_axis(x, indices, -1)
+        dx.TopK(np.where(written, log_probs, 0), np.where(written, indices, filler)).save(name)
+    elif form == "lists of logits":
+        dx.TopK.from_logits(np.where(written, x, filler), 3).save(name)
+    else:
+        with open(name, "wb") as file:
+            np.save(file, np.where(written, x, filler).astype(np.float16))
+    np.savez("layer.npz", weight=np.float32(P[0].T) / 50, bias=LOG_P[0, :, 0])
+    return "--weight layer.npz:weight --bias layer.npz:bias" if form == "hidden states" else ""
+
+
+@pytest.mark.parametrize(
+    ("form", "filler"),
+    [
+        ("logits", 0),
+        ("logits", -100),
+        pytest.param("hidden states", 0, marks=pytest.mark.slow),
+        pytest.param("lists", 0, marks=pytest.mark.slow),
+        pytest.param("lists", -1, marks=pytest.mark.slow),
+        pytest.param("lists of logits", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_rows_that_were_never_written(divax, refusal, form, filler):
+    options = save_as(form, "a", LOG_P, filler)
+    save_as(form, "b", LOG_Q, filler)
+    assert "3 rows that are blank in both" in refusal(f"a b {options}")
+    assert "row 9 (at [1, 3])" in refusal(f"a b {options} --max-kl 99")
+    np.save("keep.npy", np.arange(12) < 9)
+    for files in ("a b", "a q.npy", "p.npy b"):
+        line = f"compare {files} --logits {options} --max-kl 99"
+        assert divax(*line.split(), "--mask", "keep.npy")[0] == 0
+        if files != "a b":
+            status, out, _ = divax(*line.split())
+            assert (status, "FAIL  blank rows: 3" in out) == (1, True)
+
+
+def test_a_tie_between_two_classes_is_not_blank(gate):
+    np.save("p.npy", np.float32([[1.5, 1.5], [0, 0.1], [3, 0]]))
+    np.save("q.npy", np.float32([[1.5, 1.5], [0, 0], [3, 0]]))
+    assert gate("--max-kl 0.01")[0] == 0
+    np.save("p.npy", np.load("q.npy"))
+    assert gate("--max-kl 0.01")[0] == 2
+
+
+@pytest.mark.slow
+def test_lists_of_models_that_are_far_apart_do_not_pass(divax, in_folder):
+    def status(p, q, *bounds):
+        dx.TopK.from_logits(np.float32([p]), 2).save("p")
+        dx.TopK.from_logits(np.float32([q]), 2).save("q")
+        return divax("compare", "p", "q", *bounds)[0]
+
+    assert status([20, 5, 4, 0], [0, 5, 20, 0], "--max-kl", 19) == 1
+    assert status([20, 5, 4, 0], [0, 5, 20, 0], "--max-kl", 20) == 0
+    # Each spreads its mass over 8 classes that the other rules out. The lists alone allow KL = 0.
+    spread = 20 * (np.arange(16) < 8)
+    assert status(spread, 20 - spread, "--max-kl", 1) == 1
+    assert status(spread, spread, "--max-kl", 1) == 0

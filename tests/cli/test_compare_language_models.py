@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.stats
 from safetensors.numpy import save_file
+from scipy.special import rel_entr
 
 import divax as dx
 from divax._src.comparison import file_comparison
@@ -159,6 +160,14 @@ def bucketed_kl(p, q, listed):
     return scipy.stats.entropy(p, q, axis=-1)
 
 
+def least_kl(p, q, in_p, in_q):
+    """Q's tail is all that it can have on the classes that only P lists."""
+    only_p, only_q = in_p & ~in_q, in_q & ~in_p
+    a, t, b, u = ((x * m).sum(-1) for x, m in ((p, only_p), (p, ~in_p), (q, only_q), (q, ~in_q)))
+    common = (rel_entr(p, q) * (in_p & in_q)).sum(-1)
+    return common + np.where(a * b > t * u, rel_entr(a, u) + rel_entr(t, b), rel_entr(a + t, b + u))
+
+
 def likeliest(shares, k):
     return np.argsort(np.argsort(-shares, kind="stable")) < k
 
@@ -175,19 +184,21 @@ def test_saved_top_k_on_either_side_or_both(report):
         lists.save(f"served/{number}.safetensors")
     in_p, in_q = likeliest(p, 3), likeliest(q, 4)
     covered = {"p": (p * in_p).sum(-1), "q": (q * in_q).sum(-1)}
-    for line, listed, sides in [
-        ("teacher.safetensors q.npy", in_p, "p"),
-        ("p.npy served", in_q, "q"),
-        ("teacher.safetensors served", in_p & in_q, "pq"),
+    for line, expected, sides in [
+        ("teacher.safetensors q.npy", bucketed_kl(p, q, in_p), "p"),
+        ("p.npy served", bucketed_kl(p, q, in_q), "q"),
+        ("teacher.safetensors served", least_kl(p, q, in_p, in_q), "pq"),
     ]:
         summary, rows = report(f"{line} --labels y.npy")
-        np.testing.assert_allclose(rows["kl_divergence"], bucketed_kl(p, q, listed), 1e-3, 1e-7)
+        np.testing.assert_allclose(rows["kl_divergence"], expected, 1e-3, 1e-7)
         assert summary["covered_mass"] == {
             x: pytest.approx({"mean": covered[x].mean(), "min": covered[x].min()}, 1e-5)
             for x in sides
         }
         np.testing.assert_array_equal(rows["tops_agree"], p.argmax(-1) == q.argmax(-1))
         assert summary["labels"]["accuracy_q"] == (q.argmax(-1) == LABELS).mean()
+    own_entropy = scipy.stats.entropy(q, axis=-1)  # One class is all that its tail holds.
+    np.testing.assert_allclose(rows["entropy_q"], own_entropy, 1e-5)
     summary, _ = report("served served --labels y.npy")
     assert (summary["classes"], summary["kl_divergence"]["max"]) == (None, 0)
     assert summary["labels"]["accuracy_q"] == (q.argmax(-1) == LABELS).mean()
@@ -218,6 +229,24 @@ def test_bad_top_k_files(refusal):
     for version, cause in (("1", "is not one TopK"), ("2", "Upgrade divax")):
         save_file(arrays, "x.safetensors", {"format": "divax.TopK", "version": version})
         assert cause in refusal("x.safetensors q.npy")
+
+
+@pytest.mark.parametrize(
+    ("changes", "classes", "cause"),
+    [
+        ({"indices": None}, "5", "has the arrays log_probs,"),
+        ({"tail": np.zeros(1)}, "5", "has the arrays"),
+        ({"temperature": np.array(np.nan)}, "5", "a temperature that is not positive"),
+        ({"log_tail": np.zeros(7)}, "5", "is not one TopK"),
+        ({}, "five", "the class count 'five'"),
+    ],
+)
+def test_top_k_files_that_save_would_not_write(refusal, changes, classes, cause):
+    arrays = {"log_probs": LOG_P, "indices": np.argsort(LOG_P)} | changes
+    metadata = {"format": "divax.TopK", "version": "1", "classes": classes}
+    save_file({name: x for name, x in arrays.items() if x is not None}, "x", metadata)
+    message = refusal("x q.npy")
+    assert (message.startswith("divax compare: x "), cause in message) == (True, True)
 
 
 @pytest.mark.slow

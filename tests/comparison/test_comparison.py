@@ -1,3 +1,6 @@
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +9,7 @@ import scipy.special
 import scipy.stats
 
 import divax as dx
+from divax._src.comparison.per_row import measure_rows
 from tests import oracle
 
 RNG = np.random.default_rng(0)
@@ -291,3 +295,95 @@ def test_top_k_on_either_side(side):
         assert summary["labels"][name] == pytest.approx(whole[name], 1e-6)
     assert summary["labels"][f"perplexity_{side}"] is summary["labels"]["perplexity_ratio"] is None
     assert f"mass in {side.upper()}'s top k" in str(comparison)
+
+
+def test_worst_rows_keep_their_sequence_and_token_when_batches_differ_in_length():
+    def part(kl):
+        return dx.Comparison({"kl_divergence": kl.ravel(), "kept": kl.ravel() >= 0}, shape=kl.shape)
+
+    batches = [RNG.random(shape) for shape in ((2, 3), (1, 5), (3, 4))]
+    sequences = [sequence for batch in batches for sequence in batch]
+    first, second, third = map(part, batches)
+    for merged in (first.merge(second, third), first.merge(second.merge(third))):
+        worst = merged.summary(worst=23)["worst_rows"]
+        found = [sequences[row["index"][0]][row["index"][1]] for row in worst]
+        assert found == sorted(np.concatenate(sequences), reverse=True)
+
+
+def test_shift():
+    p, q = (x.reshape(8, 5, 6) for x in (A, B))
+    ids = RNG.integers(0, 6, (8, 6))
+    log_q = scipy.special.log_softmax(np.float64(q), -1)
+    scores = np.take_along_axis(log_q, ids[:, 1:, None], -1)[..., 0]
+    attention = RNG.random((8, 6)) < 0.8
+    attended = attention[:, :-1] & attention[:, 1:]
+    but_last = np.broadcast_to(np.arange(5) < 4, (8, 5))
+    for labels, mask, keep in [
+        (ids, None, np.ones((8, 5), bool)),
+        (np.uint8(ids[:, :5]), True, but_last),
+        (jnp.asarray(ids), np.float32(attention), attended),
+        (ids[:, :5], attention[:1, :5], attended[0] & but_last),
+        (np.where(attention, ids, -100), None, attention[:, 1:]),
+        (dx.Labels(ids, ignore=2), None, ids[:, 1:] != 2),
+    ]:
+        rows = dx.compare(dx.Logits(p), dx.Logits(q), labels, mask, shift=True).rows
+        np.testing.assert_array_equal(rows["kept"], keep.ravel())
+        np.testing.assert_allclose(rows["label_log_prob_q"], (scores * keep).ravel(), 1e-5)
+    with pytest.raises(ValueError, match="needs token ids"):
+        dx.compare(dx.Logits(p), dx.Logits(q), shift=True)
+    with pytest.raises(ValueError, match="one entry a row"):
+        dx.compare(dx.Logits(p), dx.Logits(q), ids[:, :4], shift=True)
+
+
+@pytest.mark.slow
+def test_labels_that_are_one_token_off_get_a_warning():
+    ids = np.random.default_rng(0).integers(0, 5, (2, 61))
+    model = dx.Logits(3 * np.eye(5, dtype=np.float32)[ids[:, 1:]])
+    with pytest.warns(UserWarning, match="pass shift=True"):
+        dx.compare(model, model, ids[:, :-1])
+    with pytest.warns(UserWarning, match="leave out shift=True"):
+        dx.compare(model, model, ids[:, 1:], shift=True)
+    with warnings.catch_warnings(action="error"):
+        dx.compare(model, model, ids[:, :-1], shift=True)
+        dx.compare(model, model, ids[:, 1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0.7, np.linspace(1, 3, 40, dtype=np.float32)[:, None]])
+def test_logits_are_brought_to_a_top_k_s_temperature(temperature):
+    teacher = dx.TopK.from_logits(A, 6, temperature)
+    p, q = (np.exp(np.float64(x) / temperature) for x in (A, B))
+    linear = dx.LinearLogits(B, np.eye(6, dtype=np.float32))
+    for student in (dx.Logits(B), dx.Logits(B, temperature), linear):
+        found = dx.compare(teacher, student).rows["kl_divergence"]
+        np.testing.assert_allclose(found, scipy.stats.entropy(p, q, axis=-1), 1e-4)
+    found = dx.compare(dx.Logits(B), teacher).rows["kl_divergence"]
+    np.testing.assert_allclose(found, scipy.stats.entropy(q, p, axis=-1), 1e-4)
+    for student in (dx.Logits(B, 5.0), dx.Counts(q), dx.TopK.from_logits(B, 6)):
+        with pytest.raises(ValueError, match=r"q is at temperature .* the same temperature"):
+            dx.compare(student, teacher)
+
+
+def test_one_class_is_refused_and_its_remedy_works():
+    z = A[:, :1]
+    with pytest.raises(ValueError, match="Bernoulli"):
+        dx.compare(dx.Logits(z), dx.Logits(-z))
+    rows = dx.compare(dx.Bernoulli(logits=z), dx.Bernoulli(logits=-z)).rows
+    np.testing.assert_allclose(rows["kl_divergence"], (z * np.tanh(z / 2)).ravel(), 1e-5)
+
+
+def test_blank_rows_are_counted():
+    blank = np.arange(40) >= 30
+    found = dx.compare(dx.Logits(A), dx.Logits(np.where(blank[:, None], 0, B)), Y, KEEP, base=2)
+    assert found.summary()["blank_rows"] == (blank & KEEP).sum()
+    assert not found.rows["blank_p"].any()
+    assert "blank rows" in str(found)
+
+
+def test_an_output_layer_is_applied_in_full_precision():
+    layer = dx.LinearLogits(A, B.T)
+    measure = functools.partial(measure_rows, axis=-1, base=None, grids=(None, None))
+    program = jax.jit(measure).lower(layer, layer, None, None).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)

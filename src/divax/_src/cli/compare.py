@@ -4,7 +4,7 @@ import argparse
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,27 @@ from divax._src.comparison.file_comparison import compare_files
 from divax._src.comparison.gate import Gate, describe
 from divax._src.comparison.readers.array_file import ArrayFile
 from divax._src.comparison.readers.locating import locate
-from divax._src.comparison.sources import OutputLayer, Source, open_source, share_temperature
+from divax._src.comparison.sources import Dense, OutputLayer, Source, TopKLists, open_source
 from divax._src.comparison.summary import Comparison
 from divax._src.comparison.table import as_table
 from divax._src.comparison.targets import misalignment
+from divax._src.core.problems import advising
 
 BOUND_BROKEN = 1
 _LAYER = ("weight", "bias")
 _LAYER_FILES = [f"{side}{part}" for side in ("", "p_", "q_") for part in _LAYER]
+# The library says what is wrong. These are its remedies, in the command's words.
+_REMEDIES = {
+    "Logits": "If these are logits or log-probabilities, pass --logits.",
+    "Counts": "If these are counts or weights, pass --counts.",
+    "Bernoulli": "For a binary classifier, save two columns: [0, z] for a logit z, or [1 - p, p].",
+    "mask": "Skip such rows with --mask.",
+    "shift": "For token ids as a tokenizer gives them, pass --shift.",
+    "no_shift": "If the labels were shifted already, leave out --shift.",
+    "temperature": "Or give one as logits, with --logits.",
+    "axis": "",
+    "pseudocount": "",
+}
 
 
 def _number(is_valid: Callable[[float], bool], wanted: str, text: str) -> float:
@@ -39,13 +52,14 @@ def _number(is_valid: Callable[[float], bool], wanted: str, text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the options."""
-    base, bound, share, count, positive = (
+    base, bound, share, count, whole, positive = (
         functools.partial(_number, *rule)
         for rule in (
             (lambda x: x > 1, "a number above 1; use 2 for bits"),
             (lambda x: x >= 0, "a number from 0 up"),
             (lambda x: 0 <= x <= 1, "a share from 0 to 1; use 0.95 for 95%"),
             (lambda x: x >= 1 and x.is_integer(), "a whole number from 1 up"),
+            (lambda x: x >= 0 and x.is_integer(), "a whole number from 0 up"),
             (lambda x: x > 0, "a positive number"),
         )
     )
@@ -54,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "A FILE is .npy, .npz, .safetensors, .pt, a saved TopK or llama.cpp's saved logits; or a "
         "folder of such batches, or a pattern in quotes. Name one of several arrays as FILE:NAME. "
-        "The exit status is 1 if a bound is broken, and 2 for bad input."
+        "The exit status is 1 if a bound is broken, and 2 for bad input or any other error."
     )
 
     inputs = parser.add_argument_group("inputs")
@@ -74,7 +88,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             add(f"--{side}-{part}", metavar="FILE", help=f"the same for {side.upper()} alone")
     add("--softcap", type=positive, metavar="C", help="the logits z become C tanh(z / C)")
 
-    add = parser.add_argument_group("bounds, which an infinite or NaN row breaks").add_argument
+    add = parser.add_argument_group(
+        "bounds, which an infinite, NaN or blank row breaks"
+    ).add_argument
     add("--max-kl", type=bound, metavar="X", help="the most for the mean KL")
     add(
         "--max-percentile-kl",
@@ -86,21 +102,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-row-kl", type=bound, metavar="X", help="the most for the worst row's KL")
     add("--min-top-agreement", type=share, metavar="SHARE", help="the least, from 0 to 1")
+    add(
+        "--max-perplexity-ratio",
+        type=positive,
+        metavar="X",
+        help="the most for Q's over P's, as in 1.01; needs labels",
+    )
 
     add = parser.add_argument_group("outputs").add_argument
     add("--base", type=base, help="2 for bits (default nats)")
+    add("--worst", type=whole, default=5, metavar="N", help="list the N worst rows (default 5)")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--save", type=Path, metavar="FILE", help="save per-row values: all to .npz, or KL to .npy")
     add("--plot", type=Path, metavar="FILE", help="save a figure")
 
 
+@advising(**_REMEDIES)
 def run(options: argparse.Namespace) -> int:
     """Compares the files, and returns the exit status."""
     gate = _gate(options)
     _check_outputs(options)
     p, q = _sources(options)
-    temperature = share_temperature(p, q)
     labels, mask = (_optional(x) for x in (options.labels, options.mask))
+    _check_measurable(gate, (p, q), options)
     with tqdm(total=math.prod(p.file.row_shape), unit="row", leave=False, disable=None) as bar:
         comparison = compare_files(
             p,
@@ -112,9 +136,15 @@ def run(options: argparse.Namespace) -> int:
             allow_nan=gate.is_set,
             on_rows=bar.update,
         )
+    warning = misalignment(comparison.rows, options.shift) if labels else None
+    if warning and gate.max_perplexity_ratio is not None:
+        raise ValueError(f"--max-perplexity-ratio would bound the wrong tokens. {warning}")
     _save(comparison, options)
 
-    summary = comparison.summary()
+    summary = comparison.summary(int(options.worst))
+    if split := next((x.file for x in (q, p) if len(x.file.paths) > 1), None):
+        for row in summary["worst_rows"]:
+            row["file"], _, row["index_in_file"] = split.find(row["row"])
     checks = gate.checks(comparison, summary)
     broken = [check for check in checks if not check["passed"]]
     if options.json:
@@ -126,10 +156,10 @@ def run(options: argparse.Namespace) -> int:
         print(as_table(summary))
         if checks:
             print("", *map(describe, checks), sep="\n")
-    if temperature != 1:
+    if temperature := next((x.temperature for x in (p, q) if x.temperature != 1), None):
         note = f"both sides are at the TopK's temperature, {temperature:g}."
         print(f"divax compare: note: {note}", file=sys.stderr)
-    if labels and (warning := misalignment(comparison.rows, options.shift)):
+    if warning:
         print(f"divax compare: warning: {warning}", file=sys.stderr)
     return BOUND_BROKEN if broken else 0
 
@@ -143,7 +173,33 @@ def _gate(options: argparse.Namespace) -> Gate:
                 f"--max-percentile-kl {level:g} {bound:g} needs a level from 1 to 100 first, as in "
                 "--max-percentile-kl 99 0.05."
             )
-    return Gate(options.max_kl, levels, options.max_row_kl, options.min_top_agreement)
+    return Gate(
+        options.max_kl,
+        levels,
+        options.max_row_kl,
+        options.min_top_agreement,
+        options.max_perplexity_ratio,
+    )
+
+
+def _check_measurable(gate: Gate, sources: Sequence[Source], options: argparse.Namespace) -> None:
+    """Refuses, before any work is done, bounds that these files cannot be held to."""
+    for source in sources:
+        # As one row, a binary classifier's logits would pass with any offset added to them all.
+        if gate.is_set and isinstance(source, Dense) and options.kind and not source.file.row_shape:
+            raise ValueError(
+                f"{source.file.name} has shape {source.file.shape}, which may be one row or one "
+                f"number a row. Save one row as x[None]. {_REMEDIES['Bernoulli']}"
+            )
+    if gate.max_perplexity_ratio is None:
+        return
+    if any(isinstance(source, TopKLists) for source in sources):
+        raise ValueError(
+            "--max-perplexity-ratio needs each label's probability, which a TopK may not list. "
+            "Give logits or hidden states, or bound the KL."
+        )
+    if options.labels is None and all(x.file.batches[0].labels is None for x in sources):
+        raise ValueError("--max-perplexity-ratio needs each row's right class. Give --labels.")
 
 
 def _optional(argument: str | None) -> ArrayFile | None:

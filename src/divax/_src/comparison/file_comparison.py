@@ -16,22 +16,14 @@ from divax._src.categorical.pairing import layout_of
 from divax._src.comparison.mistaken_logits import LogitsCheck
 from divax._src.comparison.per_row import compiled_measure_rows
 from divax._src.comparison.readers.array_file import ArrayFile
-from divax._src.comparison.row_shapes import Shape, block_of, same_rows
+from divax._src.comparison.row_shapes import Shape, block_of, joined, same_rows
 from divax._src.comparison.sources import Block, Dense, Source
 from divax._src.comparison.summary import Comparison
 from divax._src.comparison.targets import Targets, read_targets
-from divax._src.core.problems import advising
+from divax._src.comparison.temperature import at_one_temperature
 
 BLOCK_ELEMENTS = 2**24
 _MOST_BLOCK_ROWS = 2**17  # In short rows, the results outweigh the inputs.
-# The forms say what is wrong with a row. These are their remedies, in the command's words.
-_REMEDIES = {
-    "Logits": "If these are logits or log-probabilities, pass --logits.",
-    "Counts": "If these are counts or weights, pass --counts.",
-    "mask": "Skip such rows with --mask.",
-    "axis": "",
-    "pseudocount": "",
-}
 
 
 def compare_files(
@@ -53,7 +45,9 @@ def compare_files(
     targets = read_targets([p.file, q.file], shape, classes, labels, mask, shift)
     total, size = math.prod(shape), _block_rows(sources)
     checks = [
-        LogitsCheck(x.file.name) if isinstance(x, Dense) and x.kind == "logits" else None
+        LogitsCheck(x.file.name, x.file.dtype)
+        if isinstance(x, Dense) and x.kind == "logits"
+        else None
         for x in sources
     ]
     rows: dict[str, np.ndarray] = {}
@@ -72,7 +66,20 @@ def compare_files(
         on_rows(span.stop - first)
     for check in filter(None, checks):
         check.conclude()
-    return Comparison(rows | {"starts_sequence": targets.starts_sequence}, base, shape, classes)
+    if (blank := rows["blank_p"] & rows["blank_q"]).any():
+        name, place = q.file.place(int(blank.argmax()))
+        raise ValueError(
+            f"{p.file.name} and {q.file.name} have {blank.sum()} rows that are blank in both, with "
+            f"all their numbers equal. The first is {place} of {name}. If they are padding, skip "
+            "them with --mask; if they were never written, run the models again; if they are "
+            "real, compare probabilities."
+        )
+    rows["starts_sequence"] = targets.starts_sequence
+    # Worst rows are placed by the side whose batches have more axes, even if those do not join.
+    batches = max(
+        p.file.row_shapes, q.file.row_shapes, key=lambda x: (len(joined(x)), min(map(len, x)))
+    )
+    return Comparison(rows, base, shape, classes, tuple(batches))
 
 
 def _common_shape(p: Source, q: Source) -> tuple[Shape, int | None]:
@@ -118,7 +125,8 @@ def _measured_blocks(
     places = zip(itertools.count(0, size), itertools.cycle(devices))
     for blocks, (first, device) in zip(_read_ahead(sources, size), places, strict=False):
         with _precision_of(blocks):
-            p, q = (x.form(block, device) for x, block in zip(sources, blocks, strict=True))
+            forms = [x.form(block, device) for x, block in zip(sources, blocks, strict=True)]
+            p, q = at_one_temperature(forms, [x.file.name for x in sources])
             labels = (
                 None if targets.labels is None else Labels(block_of(targets.labels, first, size))
             )
@@ -153,7 +161,7 @@ def _explain(
         name, place = source.file.place(first + row)
         if np.isnan(top[suspects.argmax()]):
             raise ValueError(f"{name} has NaN in {place}. Fix it, or skip it with --mask.")
-        with _precision_of(blocks), advising(**_REMEDIES):
+        with _precision_of(blocks):
             form = source.form(tuple(x[row : row + 1] for x in block), jax.local_devices()[0])
             for rows, message in form.problems(name, layout_of({name: form}, axis=-1)):
                 if rows.any():

@@ -1,5 +1,6 @@
 """Pass or fail: holds a comparison to bounds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ class Gate:
     max_percentile_kl: Sequence[tuple[float, float]] = ()
     max_row_kl: float | None = None
     min_top_agreement: float | None = None
+    max_perplexity_ratio: float | None = None
 
     @property
     def is_set(self) -> bool:
@@ -23,16 +25,27 @@ class Gate:
         return self != Gate()
 
     def checks(self, comparison: Comparison, summary: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each bound, its value and whether it passed. An infinite or NaN row fails any gate."""
+        """Each bound, its value and whether it passed. A row that is no measurement fails any."""
         if not self.is_set:
             return []
-        kl, rows = summary["kl_divergence"], comparison.rows
+        kl = summary["kl_divergence"]
+        rows = comparison.rows
         most = [("mean KL", kl["mean"], self.max_kl)]
         for level, bound in self.max_percentile_kl:
             (value,) = percentiles(rows["kl_divergence"][rows["kept"]], [level])
             most.append((f"KL at {level:g}%", value, bound))
         most.append(("worst row's KL", kl["max"], self.max_row_kl))
+        # Two lists with no class in common can read 0 however far apart the models are.
+        if "disjoint_rows" in summary and any(bound is not None for _, _, bound in most):
+            most.append(("rows whose lists share no class", summary["disjoint_rows"], 0))
+        if self.max_perplexity_ratio is not None:
+            labels = summary["labels"]
+            # One label that P rules out would make the ratio 0, whatever Q does elsewhere.
+            ratio = labels["perplexity_ratio"] if labels["perplexity_p"] < math.inf else math.nan
+            most.append(("perplexity ratio", ratio, self.max_perplexity_ratio))
         most.append(("infinite or NaN rows", summary["infinite_rows"] + summary["nan_rows"], 0))
+        if "blank_rows" in summary:
+            most.append(("blank rows", summary["blank_rows"], 0))
         # Each test says what passes, so that NaN fails.
         checks = [
             {"name": name, "value": value, "max": bound, "passed": value <= bound}

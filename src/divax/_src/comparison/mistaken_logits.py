@@ -30,13 +30,19 @@ _READINGS = (
     _Reading("log-probabilities in base 2", np.exp2, "Save it again as x * log(2)"),
     _Reading("log-probabilities in base 10", lambda x: 10**x, "Save it again as x * log(10)"),
 )
+# Only integers are taken for counts: floats that are whole may be logits that were written by hand.
+_COUNTS = _Reading(
+    "counts", lambda x: x / abs(x).sum(-1, keepdims=True), "Pass --counts in place of --logits"
+)
 
 
 class LogitsCheck:
     """The readings that every row of one file has fitted so far."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.readings, self.rows = name, list(_READINGS), 0
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name = name
+        self.readings = [*_READINGS, _COUNTS] if dtype.kind in "iu" else list(_READINGS)
+        self.rows = 0
 
     def see(self, block: np.ndarray, keep: np.ndarray) -> None:
         """Takes in a block of rows. Real logits rule out every mistake within their first row."""
@@ -55,7 +61,7 @@ class LogitsCheck:
         if reading is not None and reading.remedy:
             raise ValueError(
                 f"{self.name} was given as logits, but every row holds {reading.name}. "
-                f"{reading.remedy}. If these really are logits, save x + 10, which means the same."
+                f"{reading.remedy}. If these really are logits, save x + 10.0: it means the same."
             )
 
 

@@ -17,12 +17,14 @@ from divax._src.categorical.logits import Logits
 from divax._src.categorical.ranking import Ranking, log_prob
 from divax._src.categorical.side import Side
 from divax._src.categorical.top_k.form import TopK
+from divax._src.categorical.top_k.slots import find_slots
+from divax._src.comparison.blank_rows import blank_rows, evenness
 from divax._src.comparison.divergences import DIVERGENCES
 from divax._src.comparison.rounding import Grid, earlier_rounding, rounding_kl
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.keywords import Axis, Keywords
 from divax._src.core.layout import Layout, fit_to_rows
-from divax._src.core.problems import Problem, raise_first
+from divax._src.core.problems import Problem, advice, raise_first
 from divax._src.core.reduction import kept_by_all
 from divax._src.measures.definition import Measure
 
@@ -67,6 +69,8 @@ def _of_all_classes(p_grid: Grid | None, q_grid: Grid | None) -> _Kernel:
         "rank": Formula(lambda pair: Ranking.of(pair.q).rank(_top_class(pair.p))),
         "label_log_prob_p": labelled(lambda pair, label: log_prob(pair.p, label)),
         "label_log_prob_q": labelled(lambda pair, label: log_prob(pair.q, label)),
+        "evenness_p": Formula(lambda pair: evenness(pair.p)),
+        "evenness_q": Formula(lambda pair: evenness(pair.q)),
     }
     if p_grid is not None and q_grid is not None:
         formulas["rounding_p"] = Formula(lambda pair: rounding_kl(pair.p, p_grid))
@@ -81,8 +85,10 @@ _OF_ONE_SIDE = _Kernel(
         "top_class": Formula(_top_class),
         "rank": Formula(lambda side, rival: Ranking.of(side).rank(rival), parameters=("rival",)),
         "label_log_prob": Formula(log_prob, parameters=("label",)),
+        "evenness": Formula(evenness),
     }
 )
+_OF_FIRST_LIST = _Kernel({"entropy": DIVERGENCES["entropy_p"]})
 
 
 def _of_list(form: TopK, layout: Layout, keep: Array, rival: Array) -> dict[str, Array]:
@@ -114,6 +120,12 @@ def _beside_top_k(
             own = _OF_ONE_SIDE({side: spread}, -1, keep, label=label, rival=rival)
         rival, rows["rank"] = own["top_class"], own.pop("rank")
         rows |= {f"{name}_{side}": x for name, x in own.items()}
+    p, q = forms.values()
+    if isinstance(p, TopK) and isinstance(q, TopK):
+        # Beside P, Q is filled in at P's classes. Its own entropy is that of its own list.
+        rows["entropy_q"] = _OF_FIRST_LIST({"q": q, "p": p}, -1, keep)["entropy"]
+        listed = (x.rows(layout).slots(layout.dtype).indices for x in (p, q))
+        rows["lists_disjoint"] = keep.astype(bool) & ~find_slots(*listed)[0].any(-1)
     return rows
 
 
@@ -131,6 +143,10 @@ def measure_rows(
     Like a measure, it raises for an invalid row; or under `jit` gives that row a KL of NaN.
     """
     forms, layout = paired({"p": p, "q": q}, Keywords(axis))
+    if layout.real_classes == 1:
+        cause = "The rows have one class, on which any two models agree."
+        remedy = "For a binary classifier, pass divax.Bernoulli(logits=...) or (probs=...)."
+        raise ValueError(advice(cause, Bernoulli=remedy))
     keep = jnp.ones((), bool) if mask is None else jnp.asarray(mask)
     keep = jnp.broadcast_to(fit_to_rows(keep, "mask", layout.batch), layout.batch)
     if (not_ignored := kept_by_all(*(x.kept(layout) for x in forms.values()))) is not None:
@@ -150,12 +166,14 @@ def measure_rows(
         ]
         raise_first(problems)
 
-    if isinstance(p, TopK) or isinstance(q, TopK):
-        rows = _beside_top_k(forms, layout, keep, label)
-    else:
-        rows = _of_all_classes(*grids)(
-            forms, layout.axis - len(layout.batch) - 1, keep, label=label
-        )
+    # By default a GPU rounds the factors of a float32 product to 11 bits and a TPU to 8, which is
+    # more than many models differ by.
+    with jax.default_matmul_precision("highest"):
+        if isinstance(p, TopK) or isinstance(q, TopK):
+            rows = _beside_top_k(forms, layout, keep, label)
+        else:
+            class_axis = layout.axis - len(layout.batch) - 1
+            rows = _of_all_classes(*grids)(forms, class_axis, keep, label=label)
     for problem in problems:
         rows["kl_divergence"] = jnp.where(problem.rows[..., 0], jnp.nan, rows["kl_divergence"])
 
@@ -165,6 +183,8 @@ def measure_rows(
     if base is not None:
         rows |= {name: x / math.log(base) for name, x in rows.items() if name in _LOGARITHMIC}
     rows["kept"] = kept = keep.astype(bool)
+    found = {side: rows.pop(f"evenness_{side}", None) for side in forms}
+    rows |= {name: kept & x for name, x in blank_rows(forms, found, layout).items()}
     rows["tops_agree"] = kept & (rows["top_class_p"] == rows["top_class_q"])
     rows["top_5_agree"] = kept & (rows.pop("rank") < 5)
     for name in ("top_class_p", "top_class_q"):

@@ -41,7 +41,7 @@ class Source(ABC):
         classes: The number of classes, if it is known.
         grid: How finely the classes' numbers were stored, if it is they that were.
         least_rows: The fewest rows that are worth a block.
-        temperature: The temperature that the distributions are at.
+        temperature: The temperature that the file records.
     """
 
     file: ArrayFile
@@ -77,7 +77,7 @@ class Dense(Source):
     def form(self, block: Block, device: Any) -> Categorical:
         x = jax.device_put(block[0], device)
         if self.kind == "logits":
-            return Logits(x, self.temperature)
+            return Logits(x)
         return Counts(x) if self.kind == "counts" else Probabilities(x)
 
 
@@ -111,7 +111,7 @@ class HiddenStates(Source):
             self._on_device[device] = jax.device_put(self._layer, device)
         weight, bias = self._on_device[device]
         hidden = jax.device_put(block[0], device)
-        return LinearLogits(hidden, weight, bias, self.temperature, self.softcap)
+        return LinearLogits(hidden, weight, bias, softcap=self.softcap)
 
 
 class TopKLists(Source):
@@ -120,6 +120,10 @@ class TopKLists(Source):
     def __init__(self, file: ArrayFile, classes: int | None) -> None:
         saved = [read_top_k(x.path, without=("log_probs", "indices")) for x in file.batches]
         self.file, self.indices = file, ArrayFile(file.name, key="indices")
+        tails = [
+            (x.get("log_tail", np.zeros(())), shape)
+            for x, shape in zip(saved, file.row_shapes, strict=True)
+        ]
         settings = {
             (x["classes"], "log_tail" in x, temperature)
             for x in saved
@@ -129,6 +133,7 @@ class TopKLists(Source):
             len(settings) > 1
             or self.indices.shape != file.shape
             or self.indices.dtype.kind not in "iu"
+            or not all(_fits(x, shape) for x, shape in tails)
         ):
             raise ValueError(
                 f"{file.name} is not one TopK: its rows differ in temperature or class count, or "
@@ -138,7 +143,6 @@ class TopKLists(Source):
         self.classes = _real_classes(file.name, recorded, classes) if recorded else classes
         self.log_tail = None
         if has_tail:
-            tails = zip((x["log_tail"] for x in saved), file.row_shapes, strict=True)
             self.log_tail = np.concatenate([_one_a_row(*each) for each in tails])
 
     def blocks(self, size: int) -> Iterator[Block]:
@@ -149,7 +153,13 @@ class TopKLists(Source):
 
     def form(self, block: Block, device: Any) -> Categorical:
         log_probs, indices, *tail = jax.device_put(block, device)
-        return TopK(log_probs, indices, log_tail=tail[0] if tail else None, classes=self.classes)
+        return TopK(
+            log_probs,
+            indices,
+            log_tail=tail[0] if tail else None,
+            classes=self.classes,
+            temperature=self.temperature,
+        )
 
 
 def open_source(
@@ -164,18 +174,12 @@ def open_source(
     return Dense(file, "logits" if is_llama_cpp else kind, classes)
 
 
-def share_temperature(p: Source, q: Source) -> float:
-    """Brings logits to the temperature of a TopK, which cannot be changed; and returns that."""
-    for lists, other in ((p, q), (q, p)):
-        if isinstance(lists, TopKLists) and lists.temperature != other.temperature:
-            if isinstance(other, TopKLists) or getattr(other, "kind", "logits") != "logits":
-                raise ValueError(
-                    f"{lists.file.name} is at temperature {lists.temperature:g}, and "
-                    f"{other.file.name} at {other.temperature:g}. Give one of them as logits, with "
-                    "--logits, or make both at the same temperature."
-                )
-            other.temperature = lists.temperature
-    return p.temperature
+def _fits(x: np.ndarray, shape: Shape) -> bool:
+    """Whether `_one_a_row` can read this field."""
+    own = x.shape[:-1] if x.ndim > len(shape) and x.shape[-1] == 1 else x.shape
+    return not own or (
+        len(own) == len(shape) and all(n in (1, m) for n, m in zip(own, shape, strict=True))
+    )
 
 
 def _one_a_row(x: np.ndarray, shape: Shape) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,8 @@ from divax._src.comparison.per_row import compiled_measure_rows, measure_rows
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.statistics import clusters, largest, mean, spread
 from divax._src.comparison.table import as_table
-from divax._src.comparison.targets import IGNORED_LABEL
+from divax._src.comparison.targets import IGNORED_LABEL, misalignment, shifted_targets
+from divax._src.comparison.temperature import at_one_temperature
 from divax._src.core.form import Numbers, real_array
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Keywords
@@ -41,19 +43,21 @@ class Comparison:
         base: The base of the logarithm, or `None` for nats. Label log-probabilities are in nats.
         shape: The shape that the rows had, or `None` for a plain list of them.
         classes: The number of classes, or `None` if it is unknown or not always the same.
+        batch_shapes: The shapes of the batches that the rows came in, which may differ in length.
     """
 
     rows: dict[str, np.ndarray]
     base: float | None = None
     shape: row_shapes.Shape | None = None
     classes: int | None = None
+    batch_shapes: tuple[row_shapes.Shape, ...] = ()
 
     def __repr__(self) -> str:
         return as_table(self.summary())
 
     @property
-    def _shape(self) -> row_shapes.Shape:
-        return self.rows["kept"].shape if self.shape is None else self.shape
+    def _batches(self) -> tuple[row_shapes.Shape, ...]:
+        return self.batch_shapes or (self.rows["kept"].shape if self.shape is None else self.shape,)
 
     def merge(self, *others: "Comparison") -> "Comparison":
         """The comparison of these rows followed by the others'.
@@ -66,11 +70,13 @@ class Comparison:
                 "To merge comparisons, give all the same base, and labels to all or none."
             )
         names = [name for name in self.rows if all(name in part.rows for part in others)]
+        batches = tuple(shape for part in parts for shape in part._batches)
         return Comparison(
             {name: np.concatenate([part.rows[name] for part in parts]) for name in names},
             self.base,
-            row_shapes.joined([part._shape for part in parts]),
+            row_shapes.joined(batches),
             self.classes if all(part.classes == self.classes for part in others) else None,
+            batches,
         )
 
     def summary(self, worst: int = 5) -> dict[str, Any]:
@@ -105,11 +111,15 @@ class Comparison:
                 {
                     "row": row,
                     "kl_divergence": float(self.rows["kl_divergence"][row]),
-                    "index": row_shapes.index_of(row, self._shape),
+                    "index": row_shapes.index_of(row, self._batches),
                 }
                 for row in np.flatnonzero(keep)[largest(kl, worst)].tolist()
             ],
         }
+        if blank := np.count_nonzero(np.logical_or(kept("blank_p"), kept("blank_q"))):
+            summary["blank_rows"] = int(blank)
+        if disjoint := np.count_nonzero(kept("lists_disjoint")):
+            summary["disjoint_rows"] = int(disjoint)
         for side in "pq":
             if len(mass := kept(f"covered_mass_{side}")):
                 covered = {"mean": mean(mass), "min": float(mass.min())}
@@ -151,13 +161,15 @@ def compare(
     labels: Numbers | Labels | None = None,
     mask: Numbers | None = None,
     *,
+    shift: bool = False,
     axis: Axis = -1,
     base: float | None = None,
 ) -> Comparison:
     """How far Q is from P: KL and its relatives for each row, ready to merge, summarise and print.
 
     The results come back to the host, so call it outside `jit`. If the rows have two axes or more,
-    the last is taken to run along a sequence, for the clustered standard error.
+    the last is taken to run along a sequence, for the clustered standard error. Logits beside a
+    `TopK` are brought to its temperature. Labels that look one token off get a warning.
 
     Args:
         p: The reference, in any categorical form, of shape `(..., classes)`.
@@ -165,6 +177,9 @@ def compare(
         labels: The right class of each row, of shape `(...)`, for accuracy and perplexity. Rows
             labelled -100 are skipped.
         mask: The rows to keep.
+        shift: Whether `labels` are token ids as a tokenizer gives them, so that row t predicts
+            token t + 1. Each sequence's last row is skipped, unless the ids have one more token.
+            `mask` is then the attention mask: a row is kept if its token and the next one are.
         axis: The class axis.
         base: The base of the logarithm: `None` for nats, 2 for bits.
 
@@ -173,30 +188,38 @@ def compare(
         >>> summary = first.merge(dx.compare([[1.0, 0.0]], [[0.25, 0.75]], base=2)).summary()
         >>> round(summary["kl_divergence"]["mean"], 5), summary["worst_rows"][0]["row"]
         (1.0, 1)
+        >>> model = [[0.5, 0.5], [0.75, 0.25], [0.5, 0.5]]
+        >>> summary = dx.compare(model, model, labels=[1, 1, 0], shift=True).summary()
+        >>> summary["rows"], round(summary["labels"]["perplexity_p"] ** -2, 4)
+        (2, 0.375)
     """
     if base is not None and not base > 1:
         raise ValueError("base must be above 1: use 2 for bits, None for nats.")
     if labels is not None and not isinstance(labels, Labels):
         labels = Labels(labels, ignore=IGNORED_LABEL)
-    keep = None if mask is None else real_array(mask, "mask")
-    forms, axis = (
-        {"p": _categorical(p, "p"), "q": _categorical(q, "q")},
-        Keywords(axis).checked().axis,
-    )
+    keep: Any = None if mask is None else real_array(mask, "mask")
+    given = [_categorical(p, "p"), _categorical(q, "q")]
+    forms = dict(zip("pq", at_one_temperature(given, "pq"), strict=True))
+    axis = Keywords(axis).checked().axis
     # Such a pair only agrees or not: it is measured over two classes that stand in for the real.
     uncounted = all(isinstance(x, Labels) and x.classes is None for x in forms.values())
     if uncounted and labels is not None:
         raise ValueError("To score Labels against labels, pass Labels(..., classes=).")
     check_indexes({**forms, "labels": labels, "mask": keep}, axis)
+    layout = paired(forms, Keywords(axis))[1]
+    starts = row_shapes.sequence_starts([layout.batch])
+    if shift:
+        labels, keep, starts = shifted_targets(labels, keep, layout.batch)
     arguments = *(form.with_traced_options() for form in forms.values()), labels, keep
     grids = tuple(Grid.of(x.x.dtype) if isinstance(x, Dense) else None for x in forms.values())
     settings: dict[str, Any] = {"axis": axis, "base": base and float(base), "grids": grids}
     results = in_host_precision(functools.partial(compiled_measure_rows, **settings), *arguments)
     if np.isnan(results["kl_divergence"]).any():  # Outside jit, an invalid row raises its cause.
         in_host_precision(functools.partial(measure_rows, **settings), *arguments)
-    shape = results["kept"].shape
     rows = {name: np.asarray(x).ravel() for name, x in results.items()}
-    rows["starts_sequence"] = row_shapes.sequence_starts([shape])
+    rows["starts_sequence"] = starts
+    if warning := misalignment(rows, shift):
+        warnings.warn(warning, stacklevel=2)
     if uncounted:
-        return Comparison({n: x for n, x in rows.items() if "top_class" not in n}, base, shape)
-    return Comparison(rows, base, shape, paired(forms, Keywords(axis))[1].real_classes)
+        rows = {name: x for name, x in rows.items() if "top_class" not in name}
+    return Comparison(rows, base, layout.batch, None if uncounted else layout.real_classes)

@@ -43,6 +43,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "infinite rows", str(summary["infinite_rows"])
     if summary["nan_rows"]:
         yield "NaN rows", str(summary["nan_rows"])
+    if "blank_rows" in summary:
+        yield "blank rows", f"{summary['blank_rows']} (padding, or never written: mask them)"
+    if "disjoint_rows" in summary:
+        yield "disjoint lists", f"{summary['disjoint_rows']} (no class in common: keep a larger k)"
     if labels := summary.get("labels"):
         yield "accuracy of P", _share(labels["accuracy_p"])
         yield "accuracy of Q", _share(labels["accuracy_q"])
@@ -52,8 +56,19 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "  Q over P", _number(labels["perplexity_ratio"])
             yield "right class, q - p", f"{_estimate(change)} (rms {change['rms']:.3g})"
             yield from _percentiles(change)
-    worst = ", ".join(f"{row['index']} {row['kl_divergence']:.3g}" for row in summary["worst_rows"])
-    yield "worst rows", worst or "-"
+    yield from _worst(summary["worst_rows"])
+
+
+def _worst(rows: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Five to a line, or one to a line if they have files."""
+    texts = [
+        f"{row['index']} {row['kl_divergence']:.3g}"
+        + (f" in {row['file']} at {row['index_in_file']}" if "file" in row else "")
+        for row in rows
+    ]
+    width = 1 if rows and "file" in rows[0] else 5
+    for first in range(0, len(texts) or 1, width):
+        yield "" if first else "worst rows", ", ".join(texts[first : first + width]) or "-"
 
 
 def _number(x: float | None) -> str:

@@ -1,15 +1,26 @@
-"""Each row's label and sequence, and whether it counts, from the files of labels and masks."""
+"""Each row's label and sequence, and whether it counts, from the labels and the mask."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from divax._src.categorical.labels import Labels
 from divax._src.comparison.readers.array_file import ArrayFile
-from divax._src.comparison.row_shapes import Shape, joined, same_rows, sequence_starts
+from divax._src.comparison.row_shapes import (
+    Shape,
+    check_same_order,
+    joined,
+    same_rows,
+    sequence_starts,
+)
+from divax._src.core.form import Numbers
+from divax._src.core.problems import advice
 
 IGNORED_LABEL = -100  # torch's and Hugging Face's mark for a row to skip.
+_SHIFT = "For token ids as a tokenizer gives them, pass shift=True."
+_NO_SHIFT = "If the labels were shifted already, leave out shift=True."
 
 
 class Targets(NamedTuple):
@@ -18,6 +29,84 @@ class Targets(NamedTuple):
     keep: np.ndarray
     labels: np.ndarray | None
     starts_sequence: np.ndarray
+
+
+class _Tokens(NamedTuple):
+    """The layout of an array of labels or of a mask, beside rows of a known shape.
+
+    Attributes:
+        shapes: Its batches.
+        has_extra: Whether each sequence has one more token than rows, as beside logits[:, :-1].
+    """
+
+    shapes: Sequence[Shape]
+    has_extra: bool
+
+    @classmethod
+    def of(cls, name: str, shapes: Sequence[Shape], rows: Shape, shift: bool) -> "_Tokens":
+        """Raises unless these batches have an entry for each of the `rows`."""
+        if same_rows(joined(shapes), rows):
+            return cls(shapes, has_extra=False)
+        if shift and all(shapes) and same_rows(joined(cls(shapes, True).row_shapes), rows):
+            return cls(shapes, has_extra=True)
+        cause = f"{name} has shape {joined(shapes)}. It needs one entry a row: {rows}."
+        raise ValueError(cause if shift else advice(cause, shift=_SHIFT))
+
+    @property
+    def row_shapes(self) -> list[Shape]:
+        """The batches of rows that it describes. A column, (n, 1), says nothing of sequences."""
+        if self.has_extra:
+            return [(*x[:-1], x[-1] - 1) for x in self.shapes]
+        return [x[:-1] if x[-1:] == (1,) else x for x in self.shapes]
+
+    def shifted(
+        self, values: np.ndarray, starts: np.ndarray, past_end: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The entry of each row's own token, and that of the next, which the row predicts."""
+        firsts = sequence_starts(self.shapes, least_rank=1)
+        if self.has_extra:
+            return values[~np.roll(firsts, -1)], values[~firsts]
+        is_last = np.roll(starts if starts.any() else firsts, -1)
+        is_last[-1:] = True
+        return values, np.where(is_last, past_end, np.roll(values, -1))
+
+
+def _sequences(arrays: Iterable[Sequence[Shape]]) -> np.ndarray:
+    """Where sequences start, by the first of these arrays that has an axis for them."""
+    for shapes in arrays:
+        if (starts := sequence_starts(shapes)).any():
+            break
+    return starts
+
+
+def shifted_targets(
+    labels: Labels | None, mask: Numbers | None, shape: Shape
+) -> tuple[Labels, np.ndarray, np.ndarray]:
+    """From token ids and an attention mask: the rows' labels, their mask, and their sequences."""
+    if labels is None:
+        raise ValueError("shift=True needs token ids to shift. Give them as labels.")
+
+    def flat(name: str, x: Any) -> tuple[_Tokens, np.ndarray]:
+        x = np.asarray(x)
+        if x.ndim == 0:
+            x = np.broadcast_to(x, shape)
+        elif x.ndim == len(shape):  # As in a measure, an axis of length 1 is repeated.
+            x = np.broadcast_to(
+                x, [m if n == 1 else n for n, m in zip(x.shape, shape, strict=True)]
+            )
+        return _Tokens.of(name, [x.shape], shape, shift=True), x.ravel()
+
+    tokens, ids = flat("labels", labels.y)
+    starts = _sequences([[shape], tokens.row_shapes])
+    not_ignored = labels.kept_rows()
+    labelled = np.ones(labels.shape, bool) if not_ignored is None else not_ignored
+    keep = tokens.shifted(flat("labels", labelled)[1], starts, 0)[1]
+    if mask is not None:
+        attended, values = flat("mask", mask)
+        here, following = attended.shifted(values, starts, 0)
+        keep = keep * here * following
+    following_ids = tokens.shifted(ids, starts, 0)[1].reshape(shape)
+    return Labels(following_ids, classes=labels.classes), keep.reshape(shape), starts
 
 
 def read_targets(
@@ -29,18 +118,25 @@ def read_targets(
     shift: bool,
 ) -> Targets:
     """The targets of rows of this `shape`. With `shift`, row t predicts the token at t + 1."""
-    starts = _sequences([*outputs, *(x for x in (labels, mask) if x)], math.prod(shape))
-    keep = np.ones(math.prod(shape), bool)
-    own_labels = _own_labels(outputs)
     if shift and labels is None:
         raise ValueError("--shift needs token ids to shift. Give them with --labels.")
+    tokens = {x: _Tokens.of(x.name, x.row_shapes, shape, shift) for x in (labels, mask) if x}
+    layouts = [(x.name, x.row_shapes) for x in outputs]
+    layouts += [(x.name, layout.row_shapes) for x, layout in tokens.items()]
+    check_same_order(layouts)
+    # Outputs of shape (n, 1, classes) are steps or single rows, and not sequences of one token.
+    starts = _sequences(_Tokens(shapes, False).row_shapes for _, shapes in layouts)
+
+    keep = np.ones(math.prod(shape), bool)
     if mask is not None:
-        here, following = _per_row(mask, _mask_values(mask), shape, starts, shift, 0)
-        keep = (here == 1) & (following == 1)
-    values = own_labels
+        keep = _mask_values(mask) == 1
+        if shift:
+            keep = np.logical_and(*tokens[mask].shifted(keep, starts, 0))
+    values = _own_labels(outputs)
     if labels is not None:
         values = _label_values(labels, classes)
-        values = _per_row(labels, values, shape, starts, shift, IGNORED_LABEL)[1]
+        if shift:
+            values = tokens[labels].shifted(values, starts, IGNORED_LABEL)[1]
         keep &= values != IGNORED_LABEL
     if not keep.any():
         names = " with ".join(x.name for x in (labels, mask) if x)
@@ -59,16 +155,6 @@ def read_targets(
     )
     _refuse(labels or outputs[0], bad, values, remedy, "for" if shift else "in")
     return Targets(keep, np.where(keep, values, 0).astype(np.int32), starts)
-
-
-def _sequences(files: Sequence[ArrayFile], rows: int) -> np.ndarray:
-    """Where sequences start, by the first file that was saved with an axis for them."""
-    for file in files:
-        # A column of labels, (n, 1), says nothing of sequences.
-        starts = sequence_starts(x[:-1] if x[-1:] == (1,) else x for x in file.row_shapes)
-        if len(starts) == rows and starts.any():
-            return starts
-    return np.zeros(rows, bool)
 
 
 def _own_labels(outputs: Sequence[ArrayFile]) -> np.ndarray | None:
@@ -101,31 +187,6 @@ def _label_values(labels: ArrayFile, classes: int | None) -> np.ndarray:
     )
 
 
-def _per_row(
-    file: ArrayFile,
-    values: np.ndarray,
-    shape: Shape,
-    starts: np.ndarray,
-    shift: bool,
-    past_end: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The file's entry for each row, and for what that row predicts."""
-    if same_rows(file.shape, shape):
-        if not shift:
-            return values, values
-        starts = starts if starts.any() else sequence_starts(file.row_shapes, least_rank=1)
-        return values, np.where(np.append(starts[1:], True), past_end, np.roll(values, -1))
-    # Each sequence may have one more token than rows, as beside logits[:, :-1].
-    shorter = joined([(*x[:-1], x[-1] - 1) for x in file.row_shapes if x] or [()])
-    if shift and same_rows(shorter, shape):
-        firsts = sequence_starts(file.row_shapes, least_rank=1)
-        return values[~np.roll(firsts, -1)], values[~firsts]
-    hint = "" if shift else " For token ids as a tokenizer gives them, pass --shift."
-    raise ValueError(
-        f"{file.name} has shape {file.shape}. It needs one entry a row: {shape}.{hint}"
-    )
-
-
 def _refuse(
     file: ArrayFile, bad: np.ndarray, values: np.ndarray, remedy: str, preposition: str = "in"
 ) -> None:
@@ -144,11 +205,6 @@ def misalignment(rows: dict[str, np.ndarray], shift: bool) -> str | None:
     own, other = (np.count_nonzero(pairs & (top == x)) for x in (labels, np.roll(labels, step)))
     if other < 2 * own + 20:
         return None
-    neighbour, remedy = (
-        ("previous", "If the labels were shifted already, leave out --shift.")
-        if shift
-        else ("next", "For token ids as a tokenizer gives them, pass --shift.")
-    )
-    return (
-        f"P's top class is the {neighbour} row's label {other} times, and its own {own}. {remedy}"
-    )
+    neighbour = "previous" if shift else "next"
+    cause = f"P's top class is the {neighbour} row's label {other} times, and its own {own}."
+    return advice(cause, no_shift=_NO_SHIFT) if shift else advice(cause, shift=_SHIFT)

@@ -69,15 +69,17 @@ class ArrayFile:
                 start += rows.size
         return values.reshape(self.shape)
 
+    def find(self, row: int) -> tuple[str, int, list[int]]:
+        """The file that holds a row, and the row's number and index in that file."""
+        if len(self.paths) == 1:
+            return self.name, row, row_shapes.index_of(row, self.row_shapes)
+        number, row = row_shapes.batch_of(row, self.row_shapes)
+        path = self.batches[number].path
+        own = [n for n, batch in enumerate(self.batches) if batch.path == path]
+        row += sum(math.prod(self.row_shapes[n]) for n in own if n < number)
+        return str(path), row, row_shapes.index_of(row, [self.row_shapes[n] for n in own])
+
     def place(self, row: int) -> tuple[str, str]:
-        """For a message: the file that holds a row, and where it is in that file."""
-        name, shape = self.name, self.row_shape
-        if len(self.paths) > 1:
-            owners = [batch.path for batch in self.batches]
-            ends = np.cumsum([math.prod(shape) for shape in self.row_shapes])
-            path = owners[np.searchsorted(ends, row, "right")]
-            own = [x for x, owner in zip(self.row_shapes, owners, strict=True) if owner == path]
-            name, shape = str(path), row_shapes.joined(own)
-            row -= ends[owners.index(path)] - math.prod(own[0])
-        index = f" (at {row_shapes.index_of(row, shape)})" if len(shape) > 1 else ""
-        return name, f"row {row}{index}"
+        """The file that holds a row and where it is there, as words for a message."""
+        name, row, index = self.find(row)
+        return name, f"row {row}" + (f" (at {index})" if len(index) > 1 else "")
