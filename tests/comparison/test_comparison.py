@@ -329,6 +329,8 @@ def test_shift():
         rows = dx.compare(dx.Logits(p), dx.Logits(q), labels, mask, shift=True).rows
         np.testing.assert_array_equal(rows["kept"], keep.ravel())
         np.testing.assert_allclose(rows["label_log_prob_q"], (scores * keep).ravel(), 1e-5)
+    with pytest.raises(ValueError, match="pass shift=True"):
+        dx.compare(dx.Logits(p), dx.Logits(q), ids)
     with pytest.raises(ValueError, match="needs token ids"):
         dx.compare(dx.Logits(p), dx.Logits(q), shift=True)
     with pytest.raises(ValueError, match="one entry a row"):

@@ -17,7 +17,7 @@ from divax._src.comparison.per_row import compiled_measure_rows, measure_rows
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.statistics import clusters, largest, mean, spread
 from divax._src.comparison.table import as_table
-from divax._src.comparison.targets import IGNORED_LABEL, misalignment, shifted_targets
+from divax._src.comparison.targets import IGNORED_LABEL, SHIFT_REMEDY, misalignment, shifted_targets
 from divax._src.comparison.temperature import at_one_temperature
 from divax._src.core.form import Numbers, real_array
 from divax._src.core.indexes import check_indexes
@@ -210,6 +210,12 @@ def compare(
     starts = row_shapes.sequence_starts([layout.batch])
     if shift:
         labels, keep, starts = shifted_targets(labels, keep, layout.batch)
+    elif (
+        labels is not None
+        and math.prod(layout.batch) > 1
+        and labels.shape[-1:] == (layout.batch[-1] + 1,)
+    ):
+        raise ValueError(f"labels has one more token than the rows, {layout.batch}. {SHIFT_REMEDY}")
     arguments = *(form.with_traced_options() for form in forms.values()), labels, keep
     grids = tuple(Grid.of(x.x.dtype) if isinstance(x, Dense) else None for x in forms.values())
     settings: dict[str, Any] = {"axis": axis, "base": base and float(base), "grids": grids}

@@ -19,8 +19,8 @@ from divax._src.core.form import Numbers
 from divax._src.core.problems import advice
 
 IGNORED_LABEL = -100  # torch's and Hugging Face's mark for a row to skip.
-_SHIFT = "For token ids as a tokenizer gives them, pass shift=True."
-_NO_SHIFT = "If the labels were shifted already, leave out shift=True."
+SHIFT_REMEDY = "For token ids as a tokenizer gives them, pass shift=True."
+_NO_SHIFT_REMEDY = "If the labels were shifted already, leave out shift=True."
 
 
 class Targets(NamedTuple):
@@ -50,7 +50,7 @@ class _Tokens(NamedTuple):
         if shift and all(shapes) and same_rows(joined(cls(shapes, True).row_shapes), rows):
             return cls(shapes, has_extra=True)
         cause = f"{name} has shape {joined(shapes)}. It needs one entry a row: {rows}."
-        raise ValueError(cause if shift else advice(cause, shift=_SHIFT))
+        raise ValueError(cause if shift else advice(cause, shift=SHIFT_REMEDY))
 
     @property
     def row_shapes(self) -> list[Shape]:
@@ -207,4 +207,4 @@ def misalignment(rows: dict[str, np.ndarray], shift: bool) -> str | None:
         return None
     neighbour = "previous" if shift else "next"
     cause = f"P's top class is the {neighbour} row's label {other} times, and its own {own}."
-    return advice(cause, no_shift=_NO_SHIFT) if shift else advice(cause, shift=_SHIFT)
+    return advice(cause, no_shift=_NO_SHIFT_REMEDY) if shift else advice(cause, shift=SHIFT_REMEDY)
