@@ -124,8 +124,15 @@ def test_sharded_rows_and_classes(kind, slots):
         run(4)
 
 
-def test_a_row_of_empty_slots_knows_nothing():
-    assert dx.kl_divergence(dx.TopK([-inf, 0.0], [0, -1]), dx.Logits(STUDENT[0])) == 0
+@pytest.mark.parametrize("log_tail", [None, np.float32([LOG_TAIL[0], 0])])
+def test_a_row_of_empty_slots_must_be_masked(log_tail):
+    teacher = dx.TopK([LOG_PROBS[0], [-inf, 0, 0]], [TOP[0], [0, -1, -1]], log_tail=log_tail)
+    student = dx.Logits(STUDENT[:2])
+    with pytest.raises(ValueError, match=r"no class left.* mask="):
+        dx.kl_divergence(teacher, student)
+    assert np.isnan(jax.jit(dx.kl_divergence)(teacher, student)).tolist() == [False, True]
+    mean = dx.kl_divergence(teacher, student, mask=[True, False], reduction="mean")
+    assert oracle.relative_error(mean, KL[0]) < 1e-5
 
 
 def test_another_class_count_is_refused_also_when_stored(tmp_path):

@@ -142,7 +142,6 @@ def save_as(form, name, x, filler):
         ("logits", -100),
         pytest.param("hidden states", 0, marks=pytest.mark.slow),
         pytest.param("lists", 0, marks=pytest.mark.slow),
-        pytest.param("lists", -1, marks=pytest.mark.slow),
         pytest.param("lists of logits", 0, marks=pytest.mark.slow),
     ],
 )

@@ -53,18 +53,17 @@ def _evidence(form: Any, found: Array | None, layout: Layout) -> _Evidence:
 
 
 def _of_list(form: TopK, layout: Layout) -> _Evidence:
-    """A list is blank if it is empty, is all zeros, or was made from equal logits."""
+    """A list is blank if it is all zeros, or was made from equal logits."""
     rows = form.rows(layout)
     stored = rows.log_probs.array
     indices = rows.indices.array
-    empty = ((indices < 0) | (stored == -jnp.inf)).all(-1)
     zeros = ((indices == 0) & (stored == 0)).all(-1) & (stored.shape[-1] > 1)
     if rows.classes is None:
-        return _Evidence(empty | zeros, empty | zeros)
+        return _Evidence(zeros, zeros)
     rounding = 4 * float(max(jnp.finfo(stored.dtype).eps, jnp.finfo(jnp.float32).eps))
     uniform = jnp.isclose(stored.astype(layout.dtype), -math.log(rows.classes), rounding).all(-1)
     uniform &= stored.max(-1) == stored.min(-1)
-    return _Evidence(empty | zeros | (uniform & (rows.classes >= _LEAST_FOR_A_FILLER)), uniform)
+    return _Evidence(zeros | (uniform & (rows.classes >= _LEAST_FOR_A_FILLER)), uniform)
 
 
 def blank_rows(

@@ -44,13 +44,14 @@ class Slots(NamedTuple):
             "conflict": self.conflicting & ~jnp.isnan(self.mass),
             "index": jnp.any(self.indices > (classes or _MOST_CLASSES) - 1, axis=-1, keepdims=True),
             "infinite": self.mass == jnp.inf,
+            # All of such a row is bucket, so it would agree with any other and lower a mean.
+            "empty": self.listed == 0,
         }
         if log_tail is None:
             too_much = self.mass > 1 + SUM_TOLERANCE
             return faults | {"too_much": too_much, "too_little": self._leaves_too_much(classes)}
-        empty = (self.listed == 0) & (log_tail == -jnp.inf)
         total = abs(self.mass + jnp.exp(log_tail) - 1) > SUM_TOLERANCE
-        return faults | {"empty": empty, "total": total}
+        return faults | {"total": total}
 
     def _leaves_too_much(self, classes: int | None) -> Array:
         """The rows with 1 - mass > (unlisted classes) * (largest listed probability).
@@ -61,7 +62,7 @@ class Slots(NamedTuple):
         """
         largest = jnp.exp(jnp.max(self.log_probs, axis=-1, keepdims=True) * (1 - _LOG_ROUNDING))
         unlisted = float(classes or _MOST_CLASSES) - self.listed.astype(largest.dtype)
-        return (self.listed > 0) & (1 - self.mass > unlisted * largest + SUM_TOLERANCE)
+        return 1 - self.mass > unlisted * largest + SUM_TOLERANCE
 
 
 def distinct_slots(log_probs: Array, indices: Array) -> Slots:
