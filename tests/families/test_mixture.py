@@ -102,3 +102,13 @@ def test_log_prob_near_certainty_keeps_its_digits(members, miss):
     value, slope = jax.value_and_grad(lambda w: dx.Mixture(w, members).log_prob(0))(WEIGHTS[1])
     assert_allclose(value, -WEIGHTS[1] @ miss, rtol=1e-5)
     assert_allclose(slope, WEIGHTS[1] @ miss - miss, atol=1e-5 * miss.max())
+
+
+@pytest.mark.parametrize("components", [dx.Poisson([1.0, 3.0]), dx.Counts([[1, 1], [1, 3]])])
+def test_as_many_values_as_components_are_no_stray_axis(components):
+    is_poisson = isinstance(components, dx.Poisson)
+    chances = stats.poisson([[1], [3]]).pmf([0, 1]) if is_poisson else [[0.5, 0.5], [0.25, 0.75]]
+    mixture = dx.Mixture([0.25, 0.75], components)
+    assert_allclose(mixture.log_prob([0, 1]), np.log(np.array([0.25, 0.75]) @ chances), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"\(3, 1\) in x and \(3,\)"):
+        mixture.broadcast_to((3,)).log_prob(np.zeros((3, 1)))

@@ -2,11 +2,13 @@
 
 Both are E_P[f], with f = log p - log q or f = -log p. A *draw* is one unbiased estimate of that for
 every row. The draws are independent, so their spread gives the standard error.
+
+Samples stay in P's own coordinates, where both sides score them: see families/points.py.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ from divax._src.families.adapters import Distribution, adapted, as_form, is_dist
 from divax._src.families.base import Family, family_layout
 from divax._src.families.foreign import Foreign, Gradient
 from divax._src.families.mixture import Mixture
+from divax._src.families.points import draw, log_prob_from, score, values_of
 from divax._src.families.product import Independent, Product, add_parts
 from divax._src.families.uniform import Uniform
 from divax._src.numerics.sums import long_sum
@@ -67,18 +70,21 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
     if _has_jumps(p) or _has_jumps(q):
         p, q = _only_weights_move(p), _only_weights_move(q) if _has_jumps(q) else q
     if not isinstance(p, Mixture):
-        x, log_p = _scored_samples(p, key, count)
-        f = _integrand(x, log_p, q)
+        points, log_p = draw(p, key, (count,))
+        f = _for_each(functools.partial(_integrand, q), points, log_p)
         # f's own derivative holds ±∇log p, whose mean is 0. The offset takes it out again.
         return f if p.reparameterized else _with_score(f, log_p, offset=-1 if q is None else 1)
 
     # E_P[f] = Σ w E_component[f]. So no component is picked at random, and w is differentiated.
     components = p.components.broadcast_to((*p.batch_shape, p.components.batch_shape[-1]))
-    x, log_component = _scored_samples(components, key, count)
-    axis = 1 + len(p.batch_shape)
 
-    def of_component(x: Array, log_component: Array, weight: Array, log_weight: Array) -> Array:
-        f = _integrand(x, p.log_prob(x), q)
+    def of_component(
+        points: Any, log_component: Array, is_own: Array, weight: Array, log_weight: Array
+    ) -> Array:
+        def of_sample(points: Any, own: Array) -> Array:
+            return _integrand(q, points, p._score_points(points, (is_own, own[..., None])))
+
+        f = _for_each(of_sample, points, log_component)
         f = f if components.reparameterized else _with_score(f, log_component, offset=0)
         weight = with_rank(weight, f.ndim).astype(f.dtype)
         log_weight = with_rank(log_weight, f.ndim)
@@ -87,9 +93,11 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
         return weight * jnp.where(jnp.isinf(f), 0, f) + infinite
 
     weights = sampling.probs(p.weights)  # Unlike exp(log w), a weight of 0 has its slope.
-    return jax.vmap(of_component, (axis, axis, -1, -1))(
-        x, log_component, weights, p.log_weights
-    ).sum(0)
+    is_own = jnp.eye(weights.shape[-1], dtype=bool)
+    points, log_component = draw(components, key, (count,))
+    points = jax.tree.map(lambda x: jnp.moveaxis(x, 1 + len(p.batch_shape), -1), points)
+    arrays = points, log_component, is_own, weights, p.log_weights
+    return _for_each(of_component, *arrays, axis=-1).sum(0)
 
 
 def _elements(p: Independent, q: Any) -> tuple[Any, Any] | None:
@@ -159,6 +167,8 @@ def _check_same_space(p: Any, q: Any, key: Array) -> None:
         with contextlib.suppress(TypeError):  # Q needs no sampler.
             samples = jax.tree.leaves(jax.eval_shape(lambda x, key: x.sample(key), form, key))
             discrete.add(tuple(jnp.issubdtype(x.dtype, jnp.integer) for x in samples))
+    if len({len(parts) for parts in discrete}) > 1:
+        raise TypeError("p and q must be tuples with the same number of forms.")
     if len(discrete) > 1:
         raise TypeError(
             f"Of {type(p).__name__} and {type(q).__name__}, one is discrete and the other has a "
@@ -166,31 +176,32 @@ def _check_same_space(p: Any, q: Any, key: Array) -> None:
         )
 
 
-def _scored_samples(p: Any, key: Array, count: int) -> tuple[Any, Array]:
-    """Samples and their log-probabilities. The samples have a gradient only if it is all there."""
-    if isinstance(p, Foreign):
-        return p.sample_and_log_prob(key, (count,))
-    x = p.sample(key, (count,))
-    x = x if p.reparameterized else lax.stop_gradient(x)
-    return x, jax.vmap(p.log_prob)(x)
+def _for_each(function: Callable[..., Array], *trees: Any, axis: int = 0) -> Array:
+    """`vmap` along `axis`, where an array of length 1, such as an anchor, is shared."""
+    size = max(x.shape[axis] for x in jax.tree.leaves(trees))
+    axes = jax.tree.map(lambda x: axis if x.shape[axis] == size else None, trees)
+    trees = jax.tree.map(lambda x: x if x.shape[axis] == size else x.squeeze(axis), trees)
+    return jax.vmap(function, axes)(*trees)
 
 
-def _integrand(x: Any, log_p: Array, q: Any) -> Array:
-    if q is None:
-        return -log_p.astype(working_dtype(log_p))
-
-    def log_ratio(x: Any, log_p: Array) -> Array:
-        log_q = q.log_prob(x)
-        if _event(q) is None and not isinstance(q, Form) and log_q.shape != log_p.shape:
+def _integrand(q: Any, points: Any, log_p: Array) -> Array:
+    """The integrand f for one sample of each row, from its score under P."""
+    if isinstance(q, Form):
+        log_q = score(q, points)
+    else:
+        log_p = log_prob_from(log_p.astype(working_dtype(log_p)), points)
+        if q is None:
+            return -log_p
+        log_q = q.log_prob(values_of(points))
+        if _event(q) is None and log_q.shape != log_p.shape:
             raise ValueError(
                 f"q gives log-probabilities of shape {log_q.shape} for p's rows of shape "
                 f"{log_p.shape}. It must give one a row: sum over the axes of an event."
             )
-        dtype = working_dtype(log_p, log_q)
-        log_p, log_q = with_rank(log_p.astype(dtype), log_q.ndim), log_q.astype(dtype)
-        return jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), jnp.inf, log_p - log_q)
-
-    return jax.vmap(log_ratio)(x, log_p)
+    dtype = working_dtype(log_p, log_q)
+    log_p = with_rank(log_p.astype(dtype), log_q.ndim)
+    log_q = with_rank(log_q.astype(dtype), log_p.ndim)
+    return jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), jnp.inf, log_p - log_q)
 
 
 def _with_score(f: Array, log_sampler: Array, offset: float) -> Array:

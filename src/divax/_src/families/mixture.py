@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison_computed
@@ -18,10 +19,12 @@ from divax._src.categorical.logits import Logits
 from divax._src.categorical.pairing import layout_of, log_probabilities
 from divax._src.core.debugging import needs_explaining
 from divax._src.core.form import Form, Numbers, real_array, working_dtype
-from divax._src.core.layout import Shape, with_rank
+from divax._src.core.host import is_host
+from divax._src.core.layout import Shape, as_shape, broadcast_samples, with_rank
 from divax._src.core.precision import in_host_precision, read_once
 from divax._src.core.sharding import replicated
 from divax._src.families.adapters import Distribution, as_form
+from divax._src.families.points import Point, draw, log_prob_from, score
 from divax._src.families.product import Product
 from divax._src.numerics.logarithms import log, log1p
 
@@ -105,15 +108,62 @@ class Mixture(Form):
         x, rank = real_array(x, "x"), len(self.event_shape)
         if x.shape[max(x.ndim - rank, 0) :] != self.event_shape:
             raise ValueError(f"x has shape {x.shape}, but must end in {self.event_shape}.")
-        each = self.components.log_prob(x[(..., None, *[slice(None)] * rank)])
+        broadcast_samples(x.shape[: x.ndim - rank], self.batch_shape)
+        return self._mixed(self.components.log_prob(self._for_components(x)))
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Samples, of shape `shape + batch_shape + event_shape`. The weights get no gradient."""
+        choice, components, key = self._choose(key, shape)
+        x = components.sample(key)
+        valid = jnp.expand_dims(choice >= 0, range(-len(self.event_shape), 0))
+        valid &= jnp.ones_like(x, bool)  # Sharded as x is.
+        is_class = jnp.issubdtype(x.dtype, jnp.integer)
+        return jnp.where(valid, x, -1) if is_class else poison_computed(x, valid)
+
+    def sample_and_log_prob(
+        self, key: Array, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """What `sample` gives, and the log-density of each draw before it was rounded to a float.
+
+        A mixture is not reparameterised, so that log-density's gradient is at a fixed sample.
+
+        Examples:
+            >>> mixture = dx.Mixture([0.5, 0.5], dx.Uniform([0.0, 5.0], [1.0, 6.0]))
+            >>> x, log_prob = mixture.sample_and_log_prob(jax.random.key(0), 2)
+            >>> print(jnp.exp(log_prob))
+            [0.5 0.5]
+        """
+        points, scores = self._draw_points(key, as_shape(shape))
+        return self.sample(key, shape), log_prob_from(scores, points)
+
+    def mode(self) -> Array:
+        """The likeliest class, for categorical components. No other mixture has a closed form."""
+        raise TypeError(
+            f"A mixture of {type(self.components).__name__} has no closed form for its mode. To "
+            "act without noise, pick one of mixture.components.mode(), such as the heaviest one's."
+        )
+
+    def _for_components(self, x: Array) -> Array:
+        """`x` with an axis for the components, before those of the event."""
+        rank = len(self.event_shape)
+        x = x[(..., None, *[slice(None)] * rank)]
+        count = self.components.batch_shape[-1]
+        rows = x.shape[: x.ndim - rank - 1]
+        if count not in rows:
+            return x
+        # With as many values as components, an axis of length 1 would be refused as a stray one.
+        shape = (*rows, count, *x.shape[len(rows) + 1 :])
+        return (np if is_host(x) else jnp).broadcast_to(x, shape)
+
+    def _mixed(self, each: Array, own: tuple[Array, Array] | None = None) -> Array:
         # A weight of 0 has a slope, which its logarithm cannot carry. A logit of -inf has none.
         weights = None if isinstance(self.weights, Logits) else sampling.probs(self.weights)
         # Only a probability, whose samples carry no gradient, can be very near 1.
         near_one = not self.components.reparameterized
-        return _log_weighted_sum(self.log_weights, weights, each, near_one)
+        return _log_weighted_sum(self.log_weights, weights, each, own, near_one)
 
-    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
-        """Samples, of shape `shape + batch_shape + event_shape`. The weights get no gradient."""
+    def _choose(self, key: Array, shape: int | Sequence[int]) -> tuple[Array, Any, Array]:
+        """For each sample a component's number, those components as one form, and their key."""
         choice_key, component_key = jax.random.split(key)
         weights = self.weights.broadcast_to(self.batch_shape)
         choice = replicated(weights.sample(choice_key, shape))
@@ -125,19 +175,33 @@ class Mixture(Form):
             x = jnp.take_along_axis(with_rank(x, index.ndim), index, choice.ndim, mode="clip")
             return x.squeeze(choice.ndim)
 
-        x = self.components.map_rows(chosen).sample(component_key)
-        valid = jnp.expand_dims(choice >= 0, range(-len(self.event_shape), 0))
-        valid &= jnp.ones_like(x, bool)  # Sharded as x is.
-        is_class = jnp.issubdtype(x.dtype, jnp.integer)
-        return jnp.where(valid, x, -1) if is_class else poison_computed(x, valid)
+        return choice, self.components.map_rows(chosen), component_key
+
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        _, components, key = self._choose(key, shape)
+        points, _ = draw(lax.stop_gradient(components), key, ())
+        return points, self._score_points(points)
+
+    def _score_points(self, points: Point, own: tuple[Array, Array] | None = None) -> Array:
+        """`own` marks the component that drew the points, and gives their scores under it.
+
+        Scored like the others, a narrow component's own draws would move with its centre and have
+        it taken off again, and two huge gradients would have to cancel.
+        """
+        return self._mixed(score(self.components, jax.tree.map(self._for_components, points)), own)
 
 
 class CategoricalMixture(Mixture, Ensemble):
     """What `Mixture` builds from categorical components."""
 
-    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
-        """Class numbers. Picking a member first would copy its row for every sample."""
-        return Ensemble.sample(self, key, shape)
+    # Picking a member first would copy its row for every sample.
+    sample = Ensemble.sample
+    sample_and_log_prob = Ensemble.sample_and_log_prob
+    mode = Ensemble.mode
+
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+        x, log_prob = self.sample_and_log_prob(key, shape)
+        return Point(x), log_prob
 
 
 @jax.jit
@@ -150,15 +214,26 @@ def _log_weights(weights: Categorical) -> tuple[Array, Array]:
     return logs, jnp.isnan(logs).any()
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=4)
 def _log_weighted_sum(
-    log_weights: Array, weights: Array | None, logs: Array, near_one: bool
+    log_weights: Array,
+    weights: Array | None,
+    logs: Array,
+    own: tuple[Array, Array] | None,
+    near_one: bool,
 ) -> Array:
     """`log Σ w exp(logs)`. Unlike `logsumexp`, its gradient is finite where all terms are 0."""
     dtype = working_dtype(log_weights, logs)
     rank = max(log_weights.ndim, logs.ndim)
-    arrays = jax.tree.map(lambda x: with_rank(x.astype(dtype), rank), (log_weights, weights, logs))
-    return fused(_of_probabilities if near_one else _of_one_mixture, *arrays)[0][..., 0]
+
+    def arranged(x: Array) -> Array:
+        return with_rank(x if x.dtype == bool else x.astype(dtype), rank)
+
+    def of_row(log_weights: Array, weights: Array | None, logs: Array, own: Any) -> list[Array]:
+        logs = logs if own is None else jnp.where(own[0], own[1], logs)
+        return (_of_probabilities if near_one else _of_one_mixture)(log_weights, weights, logs)
+
+    return fused(of_row, *jax.tree.map(arranged, (log_weights, weights, logs, own)))[0][..., 0]
 
 
 def _of_one_mixture(log_weights: Array, weights: Array | None, logs: Array) -> list[Array]:

@@ -219,13 +219,8 @@ def draw(distribution: Any, key: Array, shape: Shape) -> tuple[Any, Array]:
     return jax.tree.map(Point, x), log_prob
 
 
-def score(distribution: Any, points: Any) -> Array:
-    """The scores of any distribution's points, under anything that has a density."""
-    if hasattr(distribution, "_score_points"):
-        return distribution._score_points(points)
-    return score_of_value(distribution, points)
-
-
-def score_of_value(distribution: Any, points: Any) -> Array:
-    """`score`, for a distribution that reads only the rounded values."""
-    return -log_prob_from(-distribution.log_prob(values_of(points)), points)
+def score(form: Any, points: Any) -> Array:
+    """The scores of any distribution's points, under a form."""
+    if hasattr(form, "_score_points"):
+        return form._score_points(points)
+    return form.log_prob(points.value) + points.log_slope(len(form.event_shape))

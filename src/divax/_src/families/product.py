@@ -15,7 +15,7 @@ from divax._src.core.layout import Layout, Shape, is_marked, with_rank
 from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer, kept_by_all
 from divax._src.families.adapters import Distribution, as_form, is_distribution, register_adapter
-from divax._src.families.points import Point, draw, score, score_of_value
+from divax._src.families.points import Point, draw, score
 from divax._src.numerics.sums import long_sum
 
 
@@ -194,8 +194,8 @@ class Product(Form):
         return _joined([draw(part, key, shape) for part, key in self._with_keys(key)])
 
     def _score_points(self, points: Any) -> Array:
-        if isinstance(points, Point):  # One array, with the parts on its last axis.
-            return score_of_value(self, points)
+        if isinstance(points, Point):  # Another library's sample, with the parts on a last axis.
+            return self.log_prob(points.value)
         return add_parts([score(part, point) for part, point in self._paired(points)])
 
 
