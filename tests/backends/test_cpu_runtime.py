@@ -9,11 +9,13 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import divax as dx
 from divax._src.backends import cpu
+from divax._src.backends.cpu import machine_code
 from tests import oracle
 
 pytestmark = [
@@ -149,13 +151,79 @@ def test_an_exported_step_runs_on_any_batch_without_divax(tmp_path):
     assert oracle.gradient_error(gradient, (q - p) / 5) < 1e-4
 
 
-WITHOUT_LLVMLITE = """
+WITH_FAULTY_LLVMLITE = """
 import sys
-sys.modules["llvmlite"] = None
+{fault}
 import divax as dx
-print(f"{dx.kl_divergence([0.2, 0.8], [0.3, 0.7]):.6f}")
+from divax._src.cli import main
+print(f"{{dx.kl_divergence([0.2, 0.8], [0.3, 0.7]):.6f}}")
+main(["--version"])
+"""
+FAULTS = {
+    "missing": "sys.modules['llvmlite'] = None",
+    "without its library": "sys.modules['llvmlite.binding'] = None",
+    "with another interface": "import llvmlite.binding as b; del b.create_mcjit_compiler",
+    "refused by jaxlib": "import jax; jax.ffi.register_ffi_target = None",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_llvmlite_that_cannot_serve_leaves_xla(fault):
+    value, _, implementations = python(
+        WITH_FAULTY_LLVMLITE.format(fault=FAULTS[fault])
+    ).splitlines()
+    assert value == "0.025732"
+    assert "no cpu kernel, as llvmlite or jaxlib cannot build one" in implementations
+
+
+@pytest.mark.parametrize(
+    ("triple", "listed", "flags"),
+    [
+        ("arm64-apple-darwin23.0.0", {}, "-sve"),
+        ("aarch64-unknown-linux-gnu", {"neon": True}, "+neon,-sve"),
+        ("aarch64-unknown-linux-gnu", {"neon": True, "sve": True}, "+neon,+sve"),
+    ],
+)
+def test_arm_has_fma_and_only_the_sve_that_it_lists(triple, listed, flags):
+    features = machine_code.host_features.__wrapped__
+    with (
+        mock.patch.object(machine_code, "host_features", features),
+        mock.patch.object(llvm, "get_process_triple", return_value=triple),
+        mock.patch.object(llvm, "get_host_cpu_features", return_value=llvm.FeatureMap(listed)),
+    ):
+        assert cpu.processor() == cpu.Processor(16, fma=True)
+        assert features().flatten() == flags
+
+
+ONE_CORE = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+from divax._src.backends import cpu
+print(cpu._usable_cores())
 """
 
 
-def test_divax_works_without_llvmlite():
-    assert python(WITHOUT_LLVMLITE).strip() == "0.025732"
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_only_the_cores_that_the_process_may_use_count():
+    assert python(ONE_CORE).strip() == "1"
+
+
+SERIALIZED = """
+import pickle, sys
+import jax, numpy as np, divax as dx
+from jax.experimental import serialize_executable
+p, (path, step, implementation) = np.float32([0.5, 0.25, 0.25]), sys.argv[1:]
+entropy = jax.jit(lambda p: dx.entropy(p, base=2, implementation=implementation))
+if step == "save":
+    pickle.dump(serialize_executable.serialize(entropy.lower(p).compile()), open(path, "wb"))
+else:
+    if implementation == "cpu":
+        entropy.lower(p)
+    print(f"{serialize_executable.deserialize_and_load(*pickle.load(open(path, 'rb')))(p):.5f}")
+"""
+
+
+@pytest.mark.parametrize("implementation", ["xla", "cpu"])
+def test_the_manuals_two_ways_to_load_an_executable_in_a_new_process(tmp_path, implementation):
+    python(SERIALIZED, tmp_path / "program", "save", implementation)
+    assert python(SERIALIZED, tmp_path / "program", "load", implementation).strip() == "1.50000"

@@ -39,7 +39,7 @@ class Backend:
         if self.axis.name is not None:
             return "the classes are split across devices"
         if target.partitioned:
-            return "an Auto mesh would gather its inputs (Explicit axes and shard_map do not)"
+            return "on an Auto mesh, or under vmap of a split axis, it would gather its inputs"
         if target.platform != platform:
             return f"the program is not being compiled for {platform}, or is being exported"
         return None
@@ -75,7 +75,7 @@ class Backend:
 
 
 def describe_implementations() -> str:
-    """Which implementations this installation has. Starts no backend."""
+    """Which implementations this installation has."""
     names, missing = ["xla"], cpu.unavailable_reason()
     if missing is None:
         names.append(f"cpu ({8 * cpu.processor().vector_bytes}-bit vectors)")

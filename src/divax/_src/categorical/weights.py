@@ -21,7 +21,7 @@ from divax._src.core.problems import Problem, advice, skip_rows_advice
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.double_word import is_nonzero
 from divax._src.numerics.ratio import Ratio
-from divax._src.numerics.series import exp_of_negative
+from divax._src.numerics.series import exp_of_negative, with_value
 
 SUM_TOLERANCE = 0.02
 
@@ -58,9 +58,9 @@ def _over_weight(x: Array, side: Side) -> Array:
     The derivative of `1 / weight` itself would overflow long before the result does.
     """
     logs = side.log_weight
-    held = lax.stop_gradient(logs)
-    inverse = jnp.exp(jnp.minimum(-held, -np.log(jnp.finfo(side.dtype).tiny)))
-    return (x * jnp.exp(held - logs)) * inverse
+    ceiling = -np.log(jnp.finfo(side.dtype).tiny)
+    inverse = jnp.exp(jnp.minimum(-lax.stop_gradient(logs), ceiling))
+    return (x * jnp.exp(with_value(0, -logs))) * inverse
 
 
 @jax.tree_util.register_dataclass

@@ -28,6 +28,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(ERROR, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        jax.config.update("jax_platforms", "cpu")  # Trying the kernel must not claim a GPU or TPU.
+        print(f"divax {divax.__version__}, jax {jax.__version__}")
+        print(f"implementations: {describe_implementations()}")
+        parser.exit()
+
+
 def _parser() -> _Parser:
     from divax._src.cli import compare, converge  # Here, a failed import is caught too.
 
@@ -36,12 +44,7 @@ def _parser() -> _Parser:
         description="Accurate, fast divergences for JAX.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    version = f"divax {divax.__version__}, jax {jax.__version__}"
-    parser.add_argument(
-        "--version",
-        action="version",
-        version=f"{version}\nimplementations: {describe_implementations()}",
-    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions, and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (converge, compare):
         name = command.__name__.rpartition(".")[2]

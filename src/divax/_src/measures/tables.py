@@ -6,7 +6,7 @@ Each has a closed-form gradient, and JAX differentiates that for the higher orde
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,12 +21,14 @@ from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.host import is_host
 from divax._src.core.keywords import Keywords, Reduction
+from divax._src.core.layout import merge_axes
 from divax._src.core.problems import not_advising
+from divax._src.core.sharding import whole_rows
 from divax._src.families.adapters import Distribution, as_form
 from divax._src.measures.definition import Measure
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.logarithms import log, log1p
-from divax._src.numerics.series import kl_terms, with_derivatives
+from divax._src.numerics.series import kl_terms, with_value
 from divax._src.numerics.sums import long_sum
 
 _Shape = tuple[int, int]
@@ -204,13 +206,13 @@ def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
     row, column, whole = table.drifts
     log_ratio = jnp.where(table.has_constant, 0, table.result - ((row - whole) + column))
     log_marginals = log(_positive(_across(p))) + log(_positive(_down(p)))
-    pointwise = with_derivatives(log_ratio, _table(joint.log_prob, shape) - log_marginals)
+    pointwise = with_value(log_ratio, _table(joint.log_prob, shape) - log_marginals)
     return _gradient(shape, joint, table.weights / table.total, pointwise)
 
 
 def _gradient(shape: _Shape, joint: Side, prob: Array, pointwise: Array) -> Array:
     """The slope of both measures in p is a cell's pointwise value, less the mean of those."""
-    p = with_derivatives(prob, _table(joint.prob, shape))
+    p = with_value(prob, _table(joint.prob, shape))
     # The slope at p = 0 is infinite. That cell's term is 0, so its slope is taken as 0 too.
     present = _table(joint.support, shape) if not joint.rows.log_space else p > 0
     pointwise = jnp.where(present, pointwise, 0)
@@ -254,7 +256,7 @@ def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
     weights, _, rows = _weights(shape, joint)
     (surprise,) = fused(lambda weights: [_surprise(weights)], weights)
     log_rows = log(_positive(_across(_table(joint.prob, shape))))
-    pointwise = with_derivatives(surprise, log_rows - _table(joint.log_prob, shape))
+    pointwise = with_value(surprise, log_rows - _table(joint.log_prob, shape))
     return _gradient(shape, joint, weights / _down(rows), pointwise)
 
 
@@ -284,9 +286,10 @@ def _of_table(formula: _Formula, joint: Distribution, keywords: Keywords) -> Arr
 
     def flat(x: Array) -> Array:
         batch = x.shape[:-2]
-        # NumPy's own, for an array on the host: JAX's would round float64.
-        spread = (np if is_host(x) else jnp).broadcast_to(x, batch + shape)
-        return spread.reshape(*batch, shape[0] * shape[1])
+        if is_host(x):  # JAX's functions would round float64.
+            return cast(Array, np.broadcast_to(x, batch + shape).reshape(*batch, math.prod(shape)))
+        # The marginals need the whole table on one device.
+        return whole_rows(merge_axes(x, (-2, -1), batch + shape))
 
     tables = {name: x for name in ("x", "where") if (x := getattr(form, name, None)) is not None}
     forms = {"joint": form.with_fields({name: flat(x) for name, x in tables.items()})}

@@ -20,7 +20,7 @@ from divax._src.families.adapters import as_form
 from divax._src.measures.cross_entropy import CROSS_ENTROPY
 from divax._src.measures.definition import Measure
 from divax._src.measures.entropy import ENTROPY, row_entropy
-from divax._src.numerics.series import with_derivatives
+from divax._src.numerics.series import with_value
 
 # The top class passes through a float32 as its number plus 1.
 _MOST_CLASSES = 2**24
@@ -51,7 +51,7 @@ def _log_normalizer(q: Side) -> Array:
     counted = q.prob > 0
     logits = jnp.where(counted, q.rows.logits(q.dtype), 0) / temperature
     average = q.sum(lax.stop_gradient(q.prob) * jnp.where(counted, logits - q.log_prob, 0))
-    return with_derivatives(q.top / temperature + q.log_sum, average)
+    return with_value(q.top / temperature + q.log_sum, average)
 
 
 def _of_q(

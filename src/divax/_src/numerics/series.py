@@ -6,12 +6,15 @@ would bring NaN into the other.
 
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.autodiff import primitive
+from divax._src.autodiff.primitive import Target
 from divax._src.autodiff.replaceable import replaceable
 from divax._src.numerics.double_word import horner
 from divax._src.numerics.logarithms import log1p
@@ -95,9 +98,27 @@ def kl_terms(
     return term, jnp.where(near, moment - term, p - q)
 
 
-def with_value(value: Array, expression: Array) -> Array:
-    """`value`, with the derivatives of the finite `expression` that approximates it."""
-    return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))
+def with_value(value: Array | float, expression: Array) -> Array:
+    """`value`, with the derivatives of the `expression` that approximates it.
+
+    Unlike `value + (expression - stop_gradient(expression))`, this is not NaN where the expression
+    is infinite, and the compiler drops the expression unless a derivative reads it.
+    """
+    return lax.stop_gradient(value) + primitive.apply(_Zero(), jnp.asarray(expression))[0]
+
+
+@dataclass(frozen=True)
+class _Zero:
+    """0, with its operand's tangent."""
+
+    def abstract_eval(self, x: Array) -> list[Array]:
+        return [jnp.zeros_like(x)]
+
+    def lower(self, x: Array, target: Target) -> list[Array]:
+        return self.abstract_eval(x)
+
+    def jvp(self, x: Array, tangent: Array) -> tuple[list[Array], list[Array]]:
+        return primitive.apply(self, x), [tangent]
 
 
 def finite_exp(x: Array) -> Array:
@@ -132,12 +153,3 @@ def log1p_excess(x: Array) -> Array:
     near = (x > -0.5) & (x < 1)
     far = jnp.where(near, 1, x)
     return jnp.where(near, log1p_excess_near_zero(jnp.where(near, x, 0)), log1p(far) / far - 1)
-
-
-@jax.custom_jvp
-def with_derivatives(value: Array, expression: Array) -> Array:
-    """`with_value`, except that `expression` is computed only for its derivatives."""
-    return value
-
-
-with_derivatives.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))

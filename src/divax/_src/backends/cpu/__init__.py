@@ -13,7 +13,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +35,7 @@ _LONGEST_WHOLE_ROW = 2**19
 _MOST_PARTS = 256
 # The versions of XLA's FFI whose structs are those in handler.ll. A minor version only appends.
 _FFI_MAJOR, _OLDEST_FFI_MINOR = 0, 3
+_EMPTY_KERNEL = "define internal void @work(ptr, i64, i64, i64, i64, ptr, ptr) { ret void }"
 
 
 class Processor(NamedTuple):
@@ -47,25 +47,37 @@ class Processor(NamedTuple):
 
 def processor() -> Processor:
     """This machine's."""
-    from divax._src.backends.cpu.machine_code import host_features
+    from divax._src.backends.cpu.machine_code import host_features, is_arm
 
     has = host_features().get
     vector_bytes = 64 if has("avx512dq") else 32 if has("avx2") else 16
-    return Processor(vector_bytes, bool(has("fma") or has("neon")))
+    # Every 64-bit Arm processor has FMA, though LLVM lists no features on Apple's.
+    return Processor(vector_bytes, bool(has("fma")) or is_arm())
 
 
 @functools.cache
 def unavailable_reason() -> str | None:
-    """Why no kernel can be generated in this installation, if none can."""
-    if find_spec("llvmlite") is None:
-        return "llvmlite is not installed"
+    """Why no kernel can run in this installation, if none can. It starts JAX's backends."""
     if os.name != "posix":
         return "the kernel needs a POSIX system"
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
-    if major != _FFI_MAJOR or minor < _OLDEST_FFI_MINOR:
-        return f"this jaxlib has version {major}.{minor} of the FFI, which divax does not know"
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+        major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+        if major != _FFI_MAJOR or minor < _OLDEST_FFI_MINOR:
+            return f"this jaxlib has version {major}.{minor} of the FFI, which divax does not know"
+        from divax._src.backends.cpu.machine_code import register
+
+        # XLA checks a kernel's version when it is registered, but only once the backend is up.
+        jax.devices("cpu")
+        register(_EMPTY_KERNEL)
+    except Exception as error:  # Whatever another version of either library raises, XLA serves.
+        return f"llvmlite or jaxlib cannot build one ({type(error).__name__}: {error})"
     return None
+
+
+def _usable_cores() -> int:
+    """A container or `taskset` may allow fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> list[Array]:
@@ -91,7 +103,7 @@ def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> l
         rows, classes = 1, rows * classes
         buffers = [Buffer(x.dtype, classes if x.width > 1 else 1) for x in buffers]
 
-    threads = os.cpu_count() or 1
+    threads = _usable_cores()
     split = classes > _LONGEST_WHOLE_ROW or rows < 2 * threads
     parts = min(max(1, classes // _ITEM_ELEMENTS), _MOST_PARTS) if split else 1
     kernel = write_kernel(nodes, buffers, classes, machine.vector_bytes, parts)
@@ -103,10 +115,7 @@ def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> l
     plan += [0] * len(arrays) + [
         x.size * x.dtype.itemsize * (sys.platform == "linux") for x in results
     ]
-    try:
-        target = register(kernel.text)
-    except jax.errors.JaxRuntimeError as refusal:  # XLA drops old minor versions after a year.
-        raise UnsupportedError(f"this jaxlib refused the kernel ({refusal})") from refusal
+    target = register(kernel.text)
     return list(jax.ffi.ffi_call(target, results)(*arrays, plan=np.array(plan, np.int64)))
 
 

@@ -66,22 +66,28 @@ def _exp(x: Array) -> Array:
     return (growth + 1) * scale * rest
 
 
+def _with_zeros_of(x: Array, value: Array) -> Array:
+    """For a function that is x to first order, and so keeps the sign of a zero."""
+    return jnp.where(x == 0, x, value)
+
+
 def _expm1(x: Array) -> Array:
     scale, _, growth = _exp_parts(x)
-    return jnp.where(x > 1, _exp(x) - 1, scale * growth + (scale - 1))
+    return _with_zeros_of(x, jnp.where(x > 1, _exp(x) - 1, scale * growth + (scale - 1)))
 
 
 def _pow(x: Array, y: Array) -> Array:
     y = y.astype(x.dtype)
     size = jnp.where((y == 0) | (abs(x) == 1), 1, jnp.exp(y * jnp.log(abs(x))))
-    sign = jnp.where(jnp.floor(y) != y, jnp.nan, jnp.where(jnp.floor(y / 2) != y / 2, -1, 1))
-    sign = jnp.where((x == -jnp.inf) & (sign != sign), 1, sign)
-    return jnp.where(x < 0, size * sign.astype(x.dtype), size)
+    whole = jnp.floor(y) == y
+    odd = whole & (jnp.floor(y / 2) != y / 2)
+    value = jnp.where(odd & (dw.signed_bits(x) < 0), -size, size)
+    return jnp.where((x < 0) & (x > -jnp.inf) & ~whole, jnp.nan, value)
 
 
 def _tanh(x: Array) -> Array:
     shortfall = jnp.expm1(-2 * abs(x))
-    return jnp.where(x < 0, shortfall, -shortfall) / (2 + shortfall)
+    return _with_zeros_of(x, jnp.where(x < 0, shortfall, -shortfall) / (2 + shortfall))
 
 
 def integer_pow(x: Array, power: int) -> Array:
@@ -98,14 +104,14 @@ PRIMITIVES: dict[str, Callable[..., Array]] = {
     "expm1": _expm1,
     "log": log_by_series,
     "log2": lambda x: jnp.log(x) / math.log(2),
-    "log1p": log1p_by_series,
+    "log1p": lambda x: _with_zeros_of(x, log1p_by_series(x)),
     "pow": _pow,
     "tanh": _tanh,
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
-    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
+    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x)),
     "is_finite": lambda x: abs(x) < jnp.inf,
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
 }

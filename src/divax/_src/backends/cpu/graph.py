@@ -119,9 +119,12 @@ class Graph:
         if op in ("convert", "bitcast") and args[0].dtype == dtype:
             return args[0]
         if all(x.op == "constant" for x in args):
-            if op in ("convert", "bitcast"):
-                value = args[0].value
-                return self.constant(value if op == "convert" else value.view(dtype), dtype)
+            value = args[0].value
+            if op == "bitcast" and dtype.itemsize == args[0].dtype.itemsize:
+                return self.constant(value.view(dtype), dtype)
+            # From a float to an integer, XLA and LLVM saturate, and NumPy does not.
+            if op == "convert" and not (args[0].dtype.kind == "f" and dtype.kind in "iu"):
+                return self.constant(value, dtype)
             if op in _FOLDS:
                 with np.errstate(all="ignore"):
                     return self.constant(_FOLDS[op](*(x.value for x in args)), dtype)
@@ -154,8 +157,6 @@ class Graph:
                 return self._simplified_select(*args)
             case "add" | "sub" | "or" if last.equals(0):
                 return first
-            case "sub" if first is last:  # As in `x - stop_gradient(x)`, where x is finite.
-                return self.constant(0, dtype)
             case "mul" | "div" if last.equals(1):
                 return first
             case "and" | "or" if dtype == BOOL and last.op == "constant":
@@ -170,15 +171,13 @@ class Graph:
                 return first
             case "ne" if first.op == "iota" and last.op == "constant" and last.value < 0:
                 return self.constant(True, BOOL)
-            case "add" | "sub" if self.fma and dtype.kind == "f":
+            case "add" | "sub" if self.fma and dtype.kind == "f" and first is not last:
                 return self._fused(op == "sub", first, last)
         return None
 
     def _simplified_select(self, condition: Node, yes: Node, no: Node) -> Node | None:
         if condition.op == "constant" or yes is no:
             return no if condition.equals(False) else yes
-        if condition.op == "eq" and no.op == "sqrt" and no.args[0] is condition.args[0]:
-            return no if yes.equals(0) and condition.args[1].equals(0) else None
         if condition.op == "not":
             return self.apply("select", condition.args[0], no, yes)
         if yes.op == "select" and yes.args[0] is condition:

@@ -60,11 +60,16 @@ class Layout(ABC):
         vectors = math.ceil(self.classes / self.step) + self.code.lanes + 1
         return math.ceil(vectors * self.code.lanes * self.lane_bytes / 64) * 64
 
-    def in_scratch(self, row: int, position: str, vectors: int = 0) -> str:
-        """The address in a scratch row of the vector `vectors` after the one at `position`."""
-        start = row * self.scratch_row_bytes + vectors * self.code.lanes * self.lane_bytes
-        base = self.code.offset(self.scratch, position, self.rows * self.lane_bytes)
-        return self.code.offset(base, start, 1)
+    def in_scratch(self, row: int, position: str, vectors: int, dtype: np.dtype) -> str:
+        """The address in a scratch row of the vector `vectors` after the one at `position`.
+
+        Values lie packed at their own width, since passes may cut a row into different vectors.
+        """
+        size = self.code.lane_bytes(dtype)
+        start = row * self.scratch_row_bytes + vectors * self.code.lanes * size
+        return self.code.offset(
+            self.code.offset(self.scratch, position, self.rows * size), start, 1
+        )
 
     def enter(self, first: str, stop: str) -> None:
         """Begins a trip at row `first`. Lanes that would pass `stop` repeat the last row."""
@@ -167,7 +172,7 @@ class AcrossLanes(Layout):
     def _own_row(self, place: int, position: str, vectors: int) -> str:
         """These lie before the scratch rows that passes keep values in."""
         later = sum(buffer.width > 1 for buffer in self.buffers[place:])
-        return self.in_scratch(-later, position, vectors)
+        return self.in_scratch(-later, position, vectors, self.buffers[place].dtype)
 
     def class_numbers(self, position: str, vectors: int) -> str:
         number = self.code(f"add i64 {position}, {vectors}")

@@ -48,7 +48,9 @@ def write_kernel(
 ) -> Kernel:
     """The kernel. `buffers` are the arguments and then the results; rows are split into `parts`."""
     nodes = ancestors(results, lambda _: True)
-    lane_bytes = max([4, *(x.dtype.itemsize for x in nodes if x.per_class)])
+    written = [x for x in buffers[len(buffers) - len(results) :] if x.width > 1]
+    sizes = [x.dtype.itemsize for x in nodes if x.per_class] + [x.dtype.itemsize for x in written]
+    lane_bytes = max([4, *sizes])
     code = Vectors(vector_bytes // lane_bytes, 8 * lane_bytes)
     addresses = [
         code(f"load ptr, ptr {code.offset('%buffers', i, 8)}") for i in range(len(buffers))
@@ -182,7 +184,7 @@ class _Writer:
         return self.code.variable(self.code.type(dtype), self.code.constant(_identity(node), dtype))
 
     def _combine(self, node: Node, dtype: np.dtype, old: str, new: str) -> str:
-        """A maximum passes NaN by, unlike XLA's, which takes three instructions."""
+        """A maximum passes NaN by, which takes one instruction. `tracing` looks for NaN apart."""
         code = self.code
         if node.op == "reduce_max" and dtype.kind != "f":
             return code.apply("max", dtype, old, new)
@@ -236,12 +238,13 @@ class _Writer:
         layout, code, vectors = self.layout, self.code, range(count)
         values: _Values = {node: [name] * count for node, name in self.row_values.items()}
         for node, row in each.loads.items():
-            addresses = [layout.in_scratch(row, position, i) for i in vectors]
+            addresses = [layout.in_scratch(row, position, i, node.dtype) for i in vectors]
             values[node] = [code.read(address, node.dtype) for address in addresses]
         self._steps(each.steps, values, position, count)
         for i in vectors:
             for node, row in each.stores.items():
-                code.write(layout.in_scratch(row, position, i), values[node][i], node.dtype)
+                address = layout.in_scratch(row, position, i, node.dtype)
+                code.write(address, values[node][i], node.dtype)
             for place, node in [] if each.reductions else self.per_class:
                 layout.store(place, position, i, values[node][i])
         return values

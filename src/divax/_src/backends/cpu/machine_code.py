@@ -21,10 +21,18 @@ _lock = threading.Lock()
 _registered: set[str] = set()
 
 
+def is_arm() -> bool:
+    """Whether this is a 64-bit Arm processor."""
+    return bool(llvm.get_process_triple().startswith(("aarch64", "arm64")))
+
+
 @functools.cache
 def host_features() -> Any:
     """The processor's instruction sets, as a mapping from LLVM's names to booleans."""
-    return llvm.get_host_cpu_features()
+    features = llvm.get_host_cpu_features()
+    if is_arm():  # A processor's name may imply SVE, which a virtual machine can hide.
+        features.setdefault("sve", False)
+    return features
 
 
 @functools.cache

@@ -18,7 +18,11 @@ from divax._src.backends.cpu.graph import BOOL, COMPARISONS, Graph, Node
 _DIRECT = {
     *COMPARISONS,
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "ceil", "and", "or", "xor", "not"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}
+_SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
+_DTYPES = {
+    *("bool", "float16", "bfloat16", "float32", "float64"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 }
 # These change no number, since every array here is one number or one row.
 _TRANSPARENT = {
@@ -41,10 +45,9 @@ def trace(
     graph = Graph(fma)
     jaxpr = jax.make_jaxpr(function)(*inputs)
     nodes = [graph.input(i, x.dtype, x.shape[-1] > 1) for i, x in enumerate(inputs)]
-    widths = {x.shape[-1] for x in (*inputs, *jaxpr.out_avals)}
     tracer = _Tracer(graph)
-    for width in widths:
-        tracer.check_shape("an argument", (width,))
+    for x in (*inputs, *jaxpr.out_avals):
+        tracer.check_type("an argument", x)
     results = graph.without_idle_selects(tracer.inline(jaxpr, nodes))
     return results, list(jaxpr.out_avals), tracer.classes
 
@@ -64,8 +67,11 @@ class _Tracer:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.classes = graph, 1
 
-    def check_shape(self, name: str, shape: Sequence[int]) -> None:
+    def check_type(self, name: str, array: Any) -> None:
         """Every array is one number or one row. The first row tells the number of classes."""
+        if str(dtype := getattr(array, "dtype", array)) not in _DTYPES:
+            raise UnsupportedError(f"it lacks the operation {name} of {dtype}")
+        shape = array.shape
         sizes = [size for size in shape if size != 1]
         if self.classes == 1 and len(sizes) == 1 and sizes[0] < 2**31:
             self.classes = sizes[0] or 1
@@ -102,7 +108,7 @@ class _Tracer:
     def _equation(self, equation: Any, args: list[Node]) -> list[Node]:
         name, parameters, apply = equation.primitive.name, equation.params, self.graph.apply
         for result in equation.outvars:
-            self.check_shape(name, getattr(result.aval, "shape", ()))
+            self.check_type(name, result.aval)
         if name in _CALLS:
             if replacement := expansions.replacement(parameters.get("name"), self.graph.fma):
                 return self._expand(replacement, args)
@@ -111,20 +117,20 @@ class _Tracer:
             return self.inline(contents, args)
         if name in _TRANSPARENT:
             return args[:1]
-        if (
-            name == "reduce_precision"
-            and parameters["mantissa_bits"] >= jnp.finfo(args[0].dtype).nmant
-        ):
-            return args
+        if name == "reduce_precision":
+            own = jnp.finfo(args[0].dtype)
+            if parameters["mantissa_bits"] >= own.nmant and parameters["exponent_bits"] >= own.nexp:
+                return args
         if name == "optimization_barrier":
             return [apply("rounded", x) for x in args]
-        if not equation.outvars or (dtype := equation.outvars[0].aval.dtype).kind == "c":
+        if not equation.outvars:
             raise UnsupportedError(f"it lacks the operation {name}")
+        dtype = equation.outvars[0].aval.dtype
         if name == "convert_element_type":
             return [self._convert(args[0], dtype)]
         if name == "bitcast_convert_type" and dtype.itemsize == args[0].dtype.itemsize >= 4:
             return [apply("bitcast", *args, dtype=dtype)]
-        if name == "select_n" and args[0].dtype == BOOL:
+        if name == "select_n" and args[0].dtype == BOOL and len(args) == 3:
             return [apply("select", args[0], args[2], args[1])]
         if name == "iota":
             along = parameters["shape"][parameters["dimension"]] > 1
@@ -139,8 +145,17 @@ class _Tracer:
                 ]
             if name in ("max", "min") and dtype.kind in "iu":
                 return [apply(name, *args)]
+            if name in ("max", "min") and dtype == BOOL:
+                return [apply("or" if name == "max" else "and", *args)]
             if name in ("max", "min"):
-                return [self._extreme("gt" if name == "max" else "lt", *args)]
+                return [self._extreme(name == "max", *args)]
+            # LLVM leaves a shift by the whole width or more undefined.
+            if (
+                name in _SHIFTS
+                and args[1].op == "constant"
+                and 0 <= args[1].value < 8 * dtype.itemsize
+            ):
+                return [apply(name, *args)]
             if name == "round" and parameters["rounding_method"].name == "TO_NEAREST_EVEN":
                 return [apply("roundeven", *args)]
             if name in _DIRECT or name == "add_any":
@@ -156,7 +171,7 @@ class _Tracer:
 
     def _convert(self, x: Node, dtype: np.dtype) -> Node:
         graph, word, single = self.graph, np.dtype(np.int32), np.dtype(np.float32)
-        if x.dtype == dtype or x.op == "constant":
+        if x.dtype == dtype or (x.op == "constant" and dtype.kind not in "iu"):
             return graph.apply("convert", x, dtype=dtype)
         if x.dtype.name in expansions.WIDEN:
             bits = graph.apply("bitcast", x, dtype=word)
@@ -164,7 +179,7 @@ class _Tracer:
         if dtype.name in expansions.NARROW:
             (bits,) = self._expand(expansions.NARROW[dtype.name], [self._convert(x, single)])
             return graph.apply("bitcast", bits, dtype=dtype)
-        if _is_narrow(dtype) or x.dtype.kind not in "biuf" or x.dtype.name.startswith("float8"):
+        if _is_narrow(dtype):
             raise UnsupportedError(f"it lacks the conversion from {x.dtype} to {dtype}")
         if dtype == BOOL:
             return graph.apply("ne", x, graph.constant(0, x.dtype))
@@ -175,17 +190,28 @@ class _Tracer:
         return graph.apply("convert", x, dtype=dtype)
 
     def _reduce(self, name: str, x: Node, count: int) -> Node:
-        if count > 1 and x.per_class:
-            return self.graph.apply(name, x)
-        if name == "reduce_sum":
-            return self.graph.apply("mul", x, self.graph.constant(count, x.dtype))
-        return x
+        apply = self.graph.apply
+        if count == 1 or not x.per_class:
+            return (
+                apply("mul", x, self.graph.constant(count, x.dtype)) if name == "reduce_sum" else x
+            )
+        if name == "reduce_max" and x.dtype == BOOL:
+            return apply("reduce_or", x)
+        if name == "reduce_max" and x.dtype.kind == "f":
+            has_nan = apply("reduce_or", apply("ne", x, x))
+            return apply("select", has_nan, self.graph.constant(np.nan, x.dtype), apply(name, x))
+        return apply(name, x)
 
-    def _extreme(self, beats: str, a: Node, b: Node) -> Node:
-        """The maximum or minimum, which is NaN if either argument is."""
+    def _extreme(self, larger: bool, a: Node, b: Node) -> Node:
+        """The maximum or minimum of floats. It is NaN if either is, and -0 is below 0."""
+        apply = self.graph.apply
         if b.op == "constant":
             a, b = b, a
-        wins = self.graph.apply(beats, a, b)
-        if a.dtype.kind == "f":
-            wins = self.graph.apply("or", wins, self.graph.apply("ne", a, a))
-        return self.graph.apply("select", wins, a, b)
+        wins = apply("or", apply("gt" if larger else "lt", a, b), apply("ne", a, a))
+        extreme = apply("select", wins, a, b)
+        if a.op == "constant" and a.value != 0:
+            return extreme
+        # Equal floats differ at most in the sign bit of a zero.
+        bits = [apply("bitcast", x, dtype=np.dtype(f"i{x.dtype.itemsize}")) for x in (a, b)]
+        tie = apply("bitcast", apply("and" if larger else "or", *bits), dtype=a.dtype)
+        return apply("select", apply("eq", a, b), tie, extreme)

@@ -1,7 +1,7 @@
 """Writes the LLVM IR of a function that works on vectors.
 
 Booleans are integer masks of all ones or all zeros, as SSE, AVX2 and NEON hold them. Types of 8
-and 16 bits take a 32-bit lane.
+and 16 bits take a 32-bit lane, and are only stored, selected and converted.
 """
 
 import contextlib
@@ -46,7 +46,11 @@ class Vectors:
     def _element(self, dtype: np.dtype) -> str:
         if _is_float(dtype):
             return "float" if dtype == np.float32 else "double"
-        return f"i{self._mask_bits if dtype == BOOL else max(32, 8 * dtype.itemsize)}"
+        return f"i{8 * self.lane_bytes(dtype)}"
+
+    def lane_bytes(self, dtype: np.dtype) -> int:
+        """The size of one number in a vector."""
+        return self._mask_bits // 8 if dtype == BOOL else max(4, dtype.itemsize)
 
     def type(self, dtype: np.dtype) -> str:
         """The vector type that holds `dtype`."""
@@ -58,7 +62,11 @@ class Vectors:
         def text(x: np.generic) -> str:
             if _is_float(dtype):
                 return "0x" + struct.pack(">d", float(x)).hex()
-            return str(-int(x) if dtype == BOOL else int(x.view(f"i{dtype.itemsize}")))
+            if dtype == BOOL:
+                return str(-int(x))
+            # A narrow type fills its lane as `load` does: with its sign, or else with zeros.
+            zero_filled = dtype.itemsize < 4 and dtype.kind != "i"
+            return str(x.view(f"{'u' if zero_filled else 'i'}{dtype.itemsize}"))
 
         values = np.broadcast_to(np.asarray(value, dtype), self.lanes)
         return f"<{', '.join(f'{self._element(dtype)} {text(x)}' for x in values)}>"
