@@ -119,3 +119,14 @@ def test_a_zero_probability_has_its_slope_where_that_is_finite(name):
         assert jax.grad(ours)(p, q)[0] == pytest.approx(slopes[0], rel=1e-3)
     else:
         assert np.isfinite(jax.grad(ours)(p, q)[0])
+
+
+@pytest.mark.parametrize("name", [*MEASURES, "jeffreys_divergence", "class_weights"])
+def test_gradients_between_opposite_subnormals_are_finite(name):
+    others = {
+        "jeffreys_divergence": dx.jeffreys_divergence,
+        "class_weights": lambda p, q: dx.cross_entropy(p, q, class_weights=jnp.full(3, 9.0)),
+    }
+    p = np.float32(np.exp([[0, -87.5, -88.5], [0, -100, -103], [0, -50, -87]]))
+    slopes = jax.jit(jax.grad(lambda p, q: (MEASURES | others)[name](p, q).sum(), (0, 1)))
+    assert np.isfinite(slopes(p, p[:, ::-1])).all()

@@ -171,8 +171,18 @@ def _lower(
     # An exported program must run where divax's kernels do not exist.
     portable = module.lowering_parameters.for_export
     target = Target("other" if portable else platform, _is_partitioned_by_xla(module.axis_context))
-    rule = mlir.lower_fun(lambda *leaves: operation.lower(tree.unflatten(leaves), target))
-    return rule(context, *values)
+
+    def run(*leaves: Array) -> list[Array]:
+        return operation.lower(tree.unflatten(leaves), target)
+
+    # `vmap` can leave operands split over Explicit axes. XLA then shards what lies in between,
+    # where JAX would refuse a `where` of a split array and a whole one.
+    if split := [x.sharding.mesh for x in context.avals_in if any(x.sharding.spec)]:
+        specs = [x.sharding.spec for x in context.avals_out]
+        on_mesh = jax.sharding.auto_axes(run, axes=split[0].explicit_axes, out_sharding=specs)
+        with jax.sharding.use_abstract_mesh(split[0]):
+            return mlir.lower_fun(on_mesh)(context, *values)
+    return mlir.lower_fun(run)(context, *values)
 
 
 _primitive.def_impl(_run)

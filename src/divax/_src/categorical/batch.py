@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-import jax
 from jax import Array
 
 from divax._src.backends.backend import Backend
@@ -27,7 +26,7 @@ from divax._src.core.layout import Layout, Shared
 from divax._src.core.precision import at_most
 from divax._src.core.problems import Problem
 from divax._src.core.reduction import Reducer, kept_by_all
-from divax._src.core.sharding import on_shards, whole_rows
+from divax._src.core.sharding import on_shards
 from divax._src.core.streaming import Stream
 
 _Inputs = tuple[tuple[AnyRows, ...], Reducer]
@@ -55,7 +54,7 @@ def layout_seen_by_formula(forms: Mapping[str, Categorical], keywords: Keywords)
     """The layout for a user's formula. With a `TopK`, its slots and bucket are the classes."""
     layout = paired(forms, keywords, real_rows=True)[1]
     slots = [form.shape[-1] for form in forms.values() if form.lists_classes]
-    return replace(layout, classes=slots[0] + 1) if slots else layout
+    return replace(layout, classes=slots[0] + 1, axis_name=None) if slots else layout
 
 
 def _measurement(
@@ -81,9 +80,6 @@ def categorical_batch(
     """
     forms, layout = paired(forms, keywords, real_rows)
     forms = {name: at_most(form, layout.dtype) for name, form in forms.items()}
-    # A class axis that a mesh splits cannot have its padding sliced off, so gather it first.
-    if real_rows and any(form.classes for form in forms.values()):
-        forms = {n: jax.tree.map(whole_rows, x) for n, x in forms.items()}
 
     def on_block(inputs: _Inputs, counts: Array | None, axis: ClassAxis) -> list[Array]:
         sides, reducer = inputs[0], inputs[1].masked(counts)

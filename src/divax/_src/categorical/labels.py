@@ -110,7 +110,7 @@ class Labels(Categorical):
     Args:
         y: One class number a row.
         smoothing: The share of the mass, from 0 to 1, that is spread evenly over the classes
-            that Q has not masked (with `where`, or a logit over 50,000 below the row's largest);
+            that Q has not masked (with `where`, or a logit over 5,000 below the row's largest);
             a scalar, or one number a row.
         ignore: Rows with this label are masked. It is compared as a number, whatever y's dtype.
         classes: The number of classes. Needed for `sample` and `log_prob`, and to smooth labels

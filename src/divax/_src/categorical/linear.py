@@ -14,6 +14,7 @@ from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.form import Numbers, positive_integer, working_dtype
 from divax._src.core.layout import Features, Layout, Shape, Shared, with_rank
 from divax._src.core.problems import Problem
+from divax._src.core.sharding import resized
 
 BLOCK_ELEMENTS = 2**22
 
@@ -52,7 +53,7 @@ class ProjectedRows:
             cap = self.softcap if keep is None else jnp.where(keep, self.softcap, 1)
             cap = cap * jnp.where(cap > 0, 1, dtype.type(np.nan))
             logits = jnp.where(removed, logits, cap * jnp.tanh(jnp.where(removed, 0, logits) / cap))
-        return LogitRows(logits[..., : axis.size], self.temperature, self.is_real)
+        return LogitRows(resized(logits, axis.size), self.temperature, self.is_real)
 
 
 class LinearLogits(Categorical):
@@ -134,10 +135,11 @@ class LinearLogits(Categorical):
     def projected(self, axis_name: AxisName) -> Logits:
         """All the logits, stored. The classes are split over `axis_name`."""
         *batch, width = self.shape
-        layout = Layout(
-            tuple(batch), width, len(batch), working_dtype(*self.arrays), None, axis_name
-        )
-        logits = self.rows(layout).project(None, layout.class_axis, layout.dtype).values
+        dtype = working_dtype(*self.arrays)
+        layout = Layout(tuple(batch), width, len(batch), dtype, self.classes, axis_name)
+        logits = self.rows(layout).project(None, layout.class_axis, dtype).values
+        if (is_real := layout.is_real) is not None:  # For a loss that reads `.x` itself.
+            logits = jnp.where(is_real, logits, jnp.finfo(dtype).min)
         return Logits(logits, self.temperature, classes=self.classes)
 
     def rows(self, layout: Layout) -> ProjectedRows:

@@ -19,15 +19,16 @@ from divax._src.core.host import host_array, indexes_of, with_indexes
 from divax._src.core.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax._src.core.problems import Problem, skip_rows_advice
 from divax._src.core.reduction import kept_by_all
+from divax._src.core.sharding import resized
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.series import exp_of_negative
 
-# Models' logits span a few hundred. The mildest of the usual masks is float16's least, -65504.
-_MASK_GAP = 5e4
+# Models' logits span a few hundred. The mildest of the usual masks is BERT's -10000.
+_MASK_GAP = 5e3
 
 
 def is_masked_out(logits: Array, top: Array) -> Array:
-    """Whether each class was masked out: by `-inf`, -1e9, or the least float of any dtype.
+    """Whether each class was masked out: by `-inf`, -1e9, -10000, or the least float of any dtype.
 
     `top` is the row's largest logit. Both are taken before any temperature.
     """
@@ -97,7 +98,9 @@ class LogitRows(Rows):
         return faults
 
     def unmasked(self, side: Side) -> Array:
-        return ~is_masked_out(self.logits(side.dtype), side.top)
+        kept = ~is_masked_out(self.logits(side.dtype), side.top)
+        # Scores on a large scale have real mass at a temperature of that scale.
+        return kept if self.temperature is None else kept | (side.weight > 1e-20)
 
     def tangents(self, side: Side, tangent: Self) -> dict[str, Array]:
         """With d the dominant class: dℓ = (dx - dx_d - ℓ dT) / T, and dw = w dℓ."""
@@ -181,8 +184,10 @@ class Logits(Dense):
 
     def rows(self, layout: Layout) -> LogitRows:
         def arranged(x: Array) -> Array:
-            ranked = layout.per_class(with_rank(x, len(self.shape)))[..., : layout.classes]
-            return jnp.broadcast_to(ranked, (*ranked.shape[:-1], layout.classes))
+            ranked = layout.per_class(with_rank(x, len(self.shape)))
+            if ranked.shape[-1] == 1:
+                return jnp.broadcast_to(ranked, (*ranked.shape[:-1], layout.classes))
+            return resized(ranked, layout.classes)
 
         x = arranged(self.floats(layout))
         if self.where is not None and self.where.dtype != bool:

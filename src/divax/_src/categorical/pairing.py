@@ -1,13 +1,17 @@
 """Checks that categorical distributions belong together, and finds their common layout."""
 
+import itertools
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from divax._src.autodiff.poison import poison
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import Labels, as_int32
+from divax._src.categorical.linear import LinearLogits
+from divax._src.categorical.logits import Logits
 from divax._src.categorical.materialize import materialize
 from divax._src.categorical.tangents import differentiable_view
 from divax._src.categorical.weights import Probabilities
@@ -27,7 +31,7 @@ def layout_of(
     """The layout of a call, whose classes `shard_map` has split over `axis_name`.
 
     Padded classes are sliced off. With `keep_padding` they stay and are masked, which saves a
-    copy, if all sides are padded alike.
+    copy if all sides are padded alike, and lets a split class axis stay split.
     """
     rank = max(len(form.shape) + isinstance(form, Labels) for form in forms.values())
     _check_axis(forms, axis, rank)
@@ -55,19 +59,34 @@ def layout_of(
                 "row. Give the number of real classes, without the padding."
             )
 
+    _check_is_no_binary_head(forms)
     if len(set(classes.values())) > 1:
         raise ValueError(_mismatch(forms, {name: classes[name] for name in forms}))
     if 0 in classes.values():
         raise ValueError("The class axis has length 0. A distribution needs at least one class.")
     if len(widths) > 1 and shards > 1:
         raise ValueError("Classes that axis_name splits must be padded alike on both sides.")
-    batch = broadcast_shapes(batches, "batch axes")
+    try:
+        batch = broadcast_shapes(batches, "batch axes")
+    except ValueError as error:
+        raise ValueError(advice(str(error), **_other_axis(forms))) from None
     for name, form in forms.items():
         _check_options(name, form, batch)
     dtype = working_dtype(*(array for form in forms.values() for array in form.arrays))
     real = next(iter(classes.values()), None)
-    width = widths.pop() if len(widths) == 1 and keep_padding else real and real // shards
-    return Layout(batch, width or 0, axis, dtype, real, axis_name)
+    width = _padded_width(forms, widths) if keep_padding else None
+    return Layout(batch, width or (real or 0) // shards, axis, dtype, real, axis_name)
+
+
+def _padded_width(forms: Mapping[str, Categorical], widths: set[int]) -> int | None:
+    """The sides' common width; or if they differ, one that a mesh splits and all can take."""
+    if len(widths) == 1:
+        return min(widths)
+    if not all(isinstance(form, Logits | LinearLogits) for form in forms.values()):
+        return None
+    types = map(jax.typeof, jax.tree.leaves(forms))
+    split = {n for x in types for n, axes in zip(x.shape, x.sharding.spec, strict=True) if axes}
+    return min(widths & split, default=None)
 
 
 def with_one_class_axis(
@@ -109,6 +128,32 @@ def _check_axis(forms: Mapping[str, Categorical], axis: int, rank: int) -> None:
                 f"Labels have no class axis: drop one of length 1 with y.squeeze({axis}), or give "
                 "the other input one more axis than the labels."
             )
+
+
+def _check_is_no_binary_head(forms: Mapping[str, Categorical]) -> None:
+    """With one logit a label, the softmax would run over the batch and give a plausible loss."""
+    for (name, labels), (other, logits) in itertools.permutations(forms.items(), 2):
+        are_logits = isinstance(logits, Logits | LinearLogits)
+        if isinstance(labels, Labels) and are_logits and labels.shape == logits.shape:
+            raise ValueError(
+                advice(
+                    f"{name} has as many labels as {other} has logits: both have shape "
+                    f"{labels.shape}. Logits need one more axis than labels, for the classes.",
+                    Bernoulli="For a binary head, pass divax.Bernoulli(labels) and "
+                    "divax.Bernoulli(logits=logits).",
+                    shared="If all the labels share one distribution, pass logits[None].",
+                )
+            )
+
+
+def _other_axis(forms: Mapping[str, Categorical]) -> dict[str, str]:
+    """The remedy for labels that fit the other side once another of its axes is the classes."""
+    for labels, other in itertools.permutations(forms.values(), 2):
+        if isinstance(labels, Labels) and not isinstance(other, Labels) and not other.classes_last:
+            for axis in range(len(other.shape)):
+                if other.shape[:axis] + other.shape[axis + 1 :] == labels.shape:
+                    return {"axis": f"If the classes lie along axis {axis}, pass axis={axis}."}
+    return {}
 
 
 def _check_options(name: str, form: Categorical, batch: Shape) -> None:

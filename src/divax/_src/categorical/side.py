@@ -289,7 +289,8 @@ def renormalised(side: Side, moment: Array, slope: Array) -> Array:
     """
     mean, tail = side.axis.sum_both(moment, jnp.where(side.dominant, 0, moment))
     if not side.rows.log_space:
-        return side.centred(slope, mean, tail)
+        limit = jnp.finfo(side.dtype).max  # `centred` may multiply an overflow by 1 - p = 0.
+        return side.centred(jnp.clip(slope, -limit, limit), mean, tail)
     # As in `Side.centred`, the dominant class's comes from the other terms.
     at_top = -moment * jnp.expm1(-side.log_sum) - side.top_prob * tail
     return jnp.where(side.dominant, at_top, moment - side.prob * mean)

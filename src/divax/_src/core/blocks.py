@@ -30,7 +30,7 @@ def in_blocks(function: Callable[[Tree], list[Array]], operands: Tree, size: int
     """`function(operands)` on `size` rows at a time, for a function of each row by itself."""
     batch = batch_of(operands)
     count, size = math.prod(batch), max(1, size)
-    if count <= size:
+    if count <= size or count >= 2**31:  # Without x64, no index could reach so many rows.
         return function(operands)
 
     def block_of(leaf: Array, start: Array) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.core.debugging import call_site, nan_problems, report, unexplained
+from divax._src.core.debugging import CallSite, call_site, nan_problems, report, unexplained
 from divax._src.core.form import real_array
 from divax._src.core.host import IndexedArray
 from divax._src.core.indexes import check_indexes
@@ -22,6 +22,7 @@ from divax._src.core.layout import Layout, fit_to_rows
 from divax._src.core.precision import in_host_precision, needs_float64, read_once
 from divax._src.core.problems import Problem, any_of, is_concrete, raise_first
 from divax._src.core.reduction import Reducer, divisor_of, kept_by_all, reduced
+from divax._src.core.sharding import split_alike
 
 
 class Batch(NamedTuple):
@@ -99,7 +100,7 @@ class Arguments(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def compiled(
-    computation: Computation, keywords: Keywords, site: str | None, arguments: Arguments
+    computation: Computation, keywords: Keywords, site: CallSite | None, arguments: Arguments
 ) -> tuple[list[Array], Array]:
     """The results, and whether any has a NaN. With a call's `site`, it also reports the reason."""
     with unexplained():
@@ -112,12 +113,16 @@ def compiled(
 
 
 def report_nan(
-    computation: Computation, keywords: Keywords, site: str, arguments: Arguments, any_nan: Array
+    computation: Computation,
+    keywords: Keywords,
+    site: CallSite,
+    arguments: Arguments,
+    any_nan: Array,
 ) -> None:
     """Has the compiled program tell `explain_nans` the reason, if there is a NaN."""
     with unexplained():
         problems = list(_problems(computation, keywords, arguments))
-    given = nan_problems({**arguments.inputs, **arguments.parameters, **arguments.keywords})
+    given = nan_problems({**arguments.inputs, **arguments.parameters, **arguments.keywords}, site)
     report([Problem(rows & any_nan, text) for rows, text in (*problems, *given)], site)
 
 
@@ -144,15 +149,21 @@ def prepare(
     """The batch, its reducer, and the ways in which the keywords and parameters can be invalid."""
     inputs, parameters, arrays = read_once(arguments)
     batch = computation.batch(inputs, keywords)
-    layout, keep = batch.layout, batch.keep
+    layout = batch.layout
     parameters = {n: layout.per_row(x.astype(layout.dtype), n) for n, x in parameters.items()}
+    base = layout.option(arrays.get("base"), "base")
+    mask, weights = (
+        fit_to_rows(arrays[name], name, layout.batch)[..., None] if name in arrays else None
+        for name in ("mask", "row_weights")
+    )
+    keep, share, mask, weights, base, parameters = split_alike(
+        (batch.keep, batch.share, mask, weights, base, parameters), len(layout.batch)
+    )
     problems = [*batch.invalid, *computation.check(**parameters)]
-    if (base := layout.option(arrays.get("base"), "base")) is not None:
-        problems.append(
-            Problem(~(base > 1), "base must be above 1: use 2 for bits, None for nats.")
-        )
-    if "mask" in arrays:
-        mask = fit_to_rows(arrays["mask"], "mask", layout.batch)[..., None]
+    if base is not None:
+        text = "base must be above 1: use 2 for bits, None for nats."
+        problems.append(Problem(~(base > 1), text))
+    if mask is not None:
         keep = kept_by_all(keep, mask.astype(bool))
         if mask.dtype != bool:
             text = (
@@ -160,16 +171,15 @@ def prepare(
                 "To weight rows, pass row_weights=."
             )
             problems.append(Problem((mask != 0) & (mask != 1), text))
-    weights = arrays.get("row_weights")
     if weights is not None:
-        weights = fit_to_rows(weights, "row_weights", layout.batch)[..., None].astype(layout.dtype)
+        weights = weights.astype(layout.dtype)
         keep = kept_by_all(keep, weights != 0)
         assert keep is not None
         weights = jnp.where(keep, weights, 0)
         text = "row_weights must be finite and not negative. To apply signs, multiply the result."
         problems.append(Problem((weights < 0) | (weights == jnp.inf), text))
     valid = ~_in_kept(any_of(rows for rows, _ in problems), keep) if problems else None
-    shares = [x for x in (weights, batch.share) if x is not None]
+    shares = [x for x in (weights, share) if x is not None]
     divisor = divisor_of(
         keywords, layout, keep, functools.reduce(jnp.multiply, shares) if shares else None
     )

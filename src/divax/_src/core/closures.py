@@ -20,6 +20,7 @@ from divax._src.core.problems import is_concrete
 from divax._src.core.sharding import as_varying, varying_axes
 
 _WITH_CUSTOM_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+_DEEPEST_RULE = 3
 
 
 @dataclass(frozen=True)
@@ -69,21 +70,28 @@ class Program:
         )
 
 
-def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Program, list[Any], Any]:
-    """Traces `function` anew. Returns its program, the arrays it closes over and its result."""
+def trace(
+    function: Callable[..., Any], *arguments: Any, beside: Any = ()
+) -> tuple[Program, list[Any], Any]:
+    """Traces `function` anew. Returns its program, the arrays it closes over and its result.
+
+    If `arguments` are only types, `beside` holds the arrays that their values will come from.
+    """
     traced, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
     closure = list(traced.consts)
-    differentiable = not all(map(is_concrete, jax.tree.leaves((arguments, closure))))
+    differentiable = not all(map(is_concrete, jax.tree.leaves((arguments, closure, beside))))
     jaxpr = traced.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-    return Program((len(closure), _steps(jaxpr, differentiable)), jaxpr), closure, result
+    steps = _steps(jaxpr, () if differentiable else None)
+    return Program((len(closure), steps), jaxpr), closure, result
 
 
 def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
     """`eval_jaxpr`, on a mesh or with types that the jaxpr was not traced with.
 
     Inside `shard_map` an operation needs operands that vary along the same mesh axes. `jnp`
-    functions see to that while they are traced, so here it is done again for each step.
+    functions see to that while they are traced. Here, if one operand of a step varies along more
+    axes than it did then, the others are made to as well.
     """
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closure, *arguments], strict=True))
 
@@ -92,7 +100,8 @@ def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
 
     for step in jaxpr.eqns:
         inputs = read(step.invars)
-        axes = varying_axes(inputs)
+        pairs = zip(inputs, step.invars, strict=True)
+        axes = {name for x, then in pairs for name in varying_axes(x) - varying_axes(then.aval)}
         if step.primitive is primitives.jit_p:
             results = _replay(step.params["jaxpr"].jaxpr, step.params["jaxpr"].consts, *inputs)
         elif step.primitive is primitives.cond_p:
@@ -115,18 +124,24 @@ def _replay_varying(branch: Any, axes: Iterable[str], *arguments: Any) -> list[A
     return [as_varying(x, axes) for x in _replay(branch.jaxpr, branch.consts, *arguments)]
 
 
+def _alone(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
+    """A step that has a custom derivative, as a function."""
+    inputs = step.params["call_jaxpr"].jaxpr.invars
+    alone = jaxpr.replace(
+        constvars=[], invars=inputs, outvars=step.outvars, eqns=[step.replace(invars=inputs)]
+    )
+    return partial(jax.core.eval_jaxpr, alone, [])
+
+
 def _with_rule(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
     """A `custom_jvp` step as a function that replays its value and its rule."""
     body = step.params["call_jaxpr"]
     inputs = body.jaxpr.invars
-    alone = jaxpr.replace(
-        constvars=[], invars=inputs, outvars=step.outvars, eqns=[step.replace(invars=inputs)]
-    )
     function = jax.custom_jvp(partial(_replay, body.jaxpr, body.consts))
 
     def rule(primals: Any, tangents: Any) -> Any:
         types = [x.aval for x in inputs], [x.aval.to_tangent_aval() for x in inputs]
-        traced = jax.make_jaxpr(partial(jax.jvp, partial(jax.core.eval_jaxpr, alone, [])))(*types)
+        traced = jax.make_jaxpr(partial(jax.jvp, _alone(jaxpr, step)))(*types)
         results = _replay(traced.jaxpr, traced.consts, *primals, *tangents)
         return results[: len(step.outvars)], results[len(step.outvars) :]
 
@@ -138,8 +153,30 @@ def _constant(x: Any) -> Hashable:
     return jax.typeof(x), np.asarray(x).tobytes()
 
 
-def _steps(jaxpr: Any, differentiable: bool) -> Hashable:
-    """Everything that decides what `jaxpr` computes, with its variables numbered in order."""
+def _rule(jaxpr: Any, step: Any, within: tuple[Hashable, ...]) -> Hashable:
+    """What a step's custom derivative computes. The rule itself is a new object on each trace."""
+
+    def pull_back(*inputs: Array) -> Any:
+        results, pull = jax.vjp(_alone(jaxpr, step), *inputs)
+        return results, pull(results)
+
+    try:
+        traced = jax.make_jaxpr(pull_back)(*(x.aval for x in step.invars))
+        first_order = _steps(traced.jaxpr, None), tuple(map(_constant, traced.consts))
+    except Exception:  # The rule may never be used. A key that equals no other is always safe.
+        return object()
+    if first_order in within:  # As is usual, the rule calls the function that it is the rule of.
+        return first_order
+    if len(within) == _DEEPEST_RULE:
+        return object()
+    return first_order, _steps(traced.jaxpr, (*within, first_order))
+
+
+def _steps(jaxpr: Any, rules: tuple[Hashable, ...] | None) -> Hashable:
+    """Everything that decides what `jaxpr` computes, with its variables numbered in order.
+
+    `rules` are the custom derivatives that it is a part of, or `None` to read values alone.
+    """
     numbers: dict[Any, int] = {}
 
     def define(variables: Any) -> Hashable:
@@ -150,9 +187,9 @@ def _steps(jaxpr: Any, differentiable: bool) -> Hashable:
         return tuple(_constant(x.val) if isinstance(x, Literal) else numbers[x] for x in atoms)
 
     def parameters(step: Any) -> Hashable:
-        # A derivative's rule is a new Python function each time, and matters only to a tracer.
-        if step.primitive in _WITH_CUSTOM_RULES and not differentiable:
-            return parameter(step.params["call_jaxpr"])
+        if step.primitive in _WITH_CUSTOM_RULES:
+            value = _steps(step.params["call_jaxpr"].jaxpr, None)
+            return value if rules is None else (value, _rule(jaxpr, step, rules))
         # jit gives one jaxpr for one function, which saves reading through it.
         if step.primitive is primitives.jit_p:
             return tuple(step.params.items())
@@ -160,7 +197,7 @@ def _steps(jaxpr: Any, differentiable: bool) -> Hashable:
 
     def parameter(x: Any) -> Hashable:
         if hasattr(x, "eqns") and not getattr(x, "consts", None):
-            return _steps(getattr(x, "jaxpr", x), differentiable)
+            return _steps(getattr(x, "jaxpr", x), rules)
         return tuple(map(parameter, x)) if type(x) is tuple else x
 
     inputs = define([*jaxpr.constvars, *jaxpr.invars])

@@ -1,11 +1,13 @@
 """Names the cause of a NaN inside `jit`, where a measure cannot raise."""
 
 import contextlib
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,38 @@ from jax import Array
 
 from divax._src.core.problems import Problem, any_of, first_message, is_concrete, raise_first
 
-# Part of jit's cache key, so functions are compiled again with the checks, and later without.
+
+@dataclass(frozen=True, eq=False)
+class _Inbox:
+    """Where compiled programs leave their messages for one thread."""
+
+    messages: list[str]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.inbox = _Inbox([])
+
+
+class _Request(NamedTuple):
+    """What to explain, and to whom. With `invalid_only`, a NaN among the arguments is no error."""
+
+    inbox: _Inbox
+    invalid_only: bool
+
+
+class CallSite(NamedTuple):
+    """The user's file and line that called divax, inside `explain_nans`."""
+
+    place: str
+    request: _Request
+
+
+# The `_Request`, if any. It is part of jit's cache key, so each thread compiles its functions again
+# with checks that write to its own inbox, and later runs them without.
 _EXPLAINING = jax.make_user_context(default_value=None)
 _SCOPE = ContextVar("scope", default="")
-_found: list[str] = []
+_THREAD = _Thread()
 
 
 def explain_nans() -> contextlib.AbstractContextManager[None]:
@@ -40,15 +70,16 @@ def explain_nans() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def explaining(invalid_only: bool) -> Iterator[None]:
     """`explain_nans`. With `invalid_only`, a NaN among the arguments is no error."""
-    earlier = len(_found)
+    messages = _THREAD.inbox.messages
+    earlier = len(messages)
     try:
-        with _EXPLAINING("invalid values" if invalid_only else "any NaN"):
+        with _EXPLAINING(_Request(_THREAD.inbox, invalid_only)):
             yield
         jax.effects_barrier()
-        if _found[earlier:]:
-            raise ValueError(_found[earlier])
+        if messages[earlier:]:
+            raise ValueError(messages[earlier])
     finally:
-        del _found[earlier:]
+        del messages[earlier:]
 
 
 def unexplained() -> contextlib.AbstractContextManager[None]:
@@ -66,14 +97,15 @@ def on_one_block() -> Iterator[None]:
         _SCOPE.reset(token)
 
 
-def call_site() -> str | None:
-    """Inside `explain_nans`, the user's file and line that called divax."""
+def call_site() -> CallSite | None:
+    """The call's site, if `explain_nans` is on."""
     if not _EXPLAINING.value:
         return None
     packages = (str(Path(x).parent) for x in (jax.__file__, Path(__file__).parent))
     skipped = (*packages, contextlib.__file__)
     frames = (x for x in reversed(traceback.extract_stack()) if not x.filename.startswith(skipped))
-    return next(f"{x.filename}, line {x.lineno}{_SCOPE.get()}" for x in frames)
+    frame = next(frames)
+    return CallSite(f"{frame.filename}, line {frame.lineno}{_SCOPE.get()}", _EXPLAINING.value)
 
 
 def needs_explaining(failed: Array) -> bool:
@@ -89,7 +121,7 @@ def explain(failed: Array, problems: Callable[[], Iterable[Problem]]) -> None:
         report([Problem(rows & failed, text) for rows, text in problems()], site)
 
 
-def report(problems: Iterable[Problem], site: str) -> None:
+def report(problems: Iterable[Problem], site: CallSite) -> None:
     """Has the compiled program note the first of these problems that has a row."""
     listed = list(problems)
 
@@ -97,15 +129,15 @@ def report(problems: Iterable[Problem], site: str) -> None:
         if message := first_message(
             Problem(x, each.message) for x, each in zip(rows, listed, strict=True)
         ):
-            _found.append(f"{message} The call is in {site}.")
+            site.request.inbox.messages.append(f"{message} The call is in {site.place}.")
 
     jax.debug.callback(note, *(rows for rows, _ in listed))
 
 
-def nan_problems(arguments: Mapping[str, Any]) -> Iterator[Problem]:
+def nan_problems(arguments: Mapping[str, Any], site: CallSite) -> Iterator[Problem]:
     """For each argument, whether it has a NaN anywhere."""
     for name, argument in arguments.items():
         floats = [x for x in jax.tree.leaves(argument) if jnp.issubdtype(x.dtype, jnp.floating)]
-        if floats and _EXPLAINING.value == "any NaN":
+        if floats and not site.request.invalid_only:
             found = any_of(jnp.isnan(x).any() for x in floats)[None]
             yield Problem(found, f"{name} has a NaN already. Look at the code that computes it.")

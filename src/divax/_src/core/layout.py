@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.host import is_host
@@ -198,4 +199,11 @@ def merge_axes(x: Array, axes: tuple[int, ...], like: Shape | None = None) -> Ar
     sizes = tuple((like or x.shape)[axis] for axis in axes)
     x = jnp.moveaxis(x, axes, range(-len(axes), 0))
     batch = x.shape[: -len(axes)]
-    return jnp.broadcast_to(x, batch + sizes).reshape(*batch, math.prod(sizes))
+    x = jnp.broadcast_to(x, batch + sizes)
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x.reshape(*batch, math.prod(sizes))
+    # The merged axis is split over all the mesh axes that split its parts.
+    parts = tuple(jax.tree.leaves(tuple(sharding.spec)[len(batch) :]))
+    merged = PartitionSpec(*tuple(sharding.spec)[: len(batch)], parts or None)
+    return lax.reshape(x, (*batch, math.prod(sizes)), out_sharding=sharding.update(spec=merged))

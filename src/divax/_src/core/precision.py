@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 import jax
@@ -83,14 +83,19 @@ def in_host_precision(function: Callable[..., Tree], *arguments: Any) -> Tree:
     """
     if not needs_float64(arguments):
         return function(*arguments)
+    return jax.tree.map(_in_32_bits, at_once(function, *arguments))
+
+
+def at_once(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """`function(*arguments)` with x64 on, outside any enclosing `jit` and mesh."""
 
     def in_float64() -> Tree:
-        has_float64 = jax.default_backend() in _PLATFORMS_WITH_FLOAT64
-        with jax.enable_x64(True), jax.default_device(None if has_float64 else "cpu"):
+        device = None if jax.default_backend() in _PLATFORMS_WITH_FLOAT64 else "cpu"
+        with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(device):
             return function(*arguments)
 
-    # An enclosing jit is lowered with x64 off, and an enclosing mesh may be of TPUs. JAX keeps
-    # both for each thread, so a new thread is outside them.
-    with ThreadPoolExecutor(1) as thread:
-        results = thread.submit(contextvars.copy_context().run, in_float64).result()
-    return jax.tree.map(_in_32_bits, results)
+    if jax.sharding.get_abstract_mesh().empty:
+        return in_float64()
+    # The mesh may be of TPUs. Inside jit it cannot be unset, but a new thread has none.
+    with ThreadPool(1) as thread:
+        return thread.apply(contextvars.copy_context().run, (in_float64,))

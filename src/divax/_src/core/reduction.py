@@ -1,7 +1,6 @@
 """Masks, weights, units and reductions, on plain arrays with one number a row."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +12,7 @@ from jax import Array, lax
 from divax._src.autodiff.poison import poison
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout, Shared, with_rank
+from divax._src.core.sharding import split_alike
 from divax._src.numerics.logarithms import log
 from divax._src.numerics.sums import long_sum
 
@@ -45,14 +45,16 @@ class Reducer:
     log_power: float = field(metadata={"static": True})
 
     def masked(self, keep: Array | None = None) -> "Reducer":
-        """With `keep` as a further mask, and harmless parameters in every masked row."""
+        """With `keep` as a further mask, and harmless numbers in every masked row."""
         if (keep := kept_by_all(self.keep, keep)) is None:
             return self
         parameters = {
             name: jnp.where(keep, x, 0.5) if _is_float_by_row(x) else x
             for name, x in self.parameters.items()
         }
-        return replace(self, keep=keep, parameters=parameters)
+        valid = None if self.valid is None else self.valid | ~keep
+        base = None if self.base is None else jnp.where(keep, self.base, 2)
+        return replace(self, keep=keep, valid=valid, base=base, parameters=parameters)
 
     def with_parameters(self, **more: Any) -> "Reducer":
         """With further parameters, which are laid out already."""
@@ -60,13 +62,14 @@ class Reducer:
 
     def row_values(self, value: Array) -> Array:
         """Each row's weighted value in its final unit: NaN if it is invalid, and 0 if masked."""
-        value = self.postprocess(value, **self.parameters)
-        if self.base is not None:
-            value /= log(self.base) ** self.log_power
-        if self.weights is not None:
-            value *= self.weights
-        value = value if self.valid is None else poison(value, self.valid)
-        return value if self.keep is None else jnp.where(self.keep, value, 0)
+        value, reducer = split_alike((value, self), value.ndim)
+        value = reducer.postprocess(value, **reducer.parameters)
+        if reducer.base is not None:
+            value /= log(reducer.base) ** reducer.log_power
+        if reducer.weights is not None:
+            value *= reducer.weights
+        value = value if reducer.valid is None else poison(value, reducer.valid)
+        return value if reducer.keep is None else jnp.where(reducer.keep, value, 0)
 
     def divided(self, total: Array) -> Array:
         """A sum of `row_values` as its part of the result."""
@@ -89,24 +92,18 @@ def divisor_of(
     """What the sum of the rows is divided by, or `None` if they are not summed."""
     if keywords.reduction == "none":
         return None
-    total: Array = jnp.asarray(1, jnp.int32)
+    total = jnp.ones((), layout.dtype)
     if keywords.reduction == "mean":
-        total = jnp.asarray(math.prod(layout.batch), jnp.int32)
-        if keep is not None or weights is not None:
-            each = (
-                keep
-                if weights is None
-                else weights
-                if keep is None
-                else jnp.where(keep, weights, 0)
-            )
-            assert each is not None
-            part = jnp.sum(each, dtype=jnp.int32) if weights is None else long_sum(each)
-            total = part * (total // jnp.maximum(each.size, 1)).astype(part.dtype)  # It may repeat.
+        each = total if weights is None else weights
+        each = with_rank(each if keep is None else jnp.where(keep, each, 0), len(layout.batch) + 1)
+        # In floats, as there may be more rows than an int32 counts. Shares repeat along some axes.
+        total = long_sum(each)
+        for rows, given in zip(layout.batch, each.shape, strict=False):
+            total *= jnp.asarray(rows if given == 1 else 1, layout.dtype)
         # A mean of the shards' means would weight their rows unequally.
         if keywords.batch_axis_name is not None:
             total = lax.psum(total, keywords.batch_axis_name)
-    return with_rank(jnp.where(total == 0, 1, total).astype(layout.dtype), len(layout.batch) + 1)
+    return with_rank(jnp.where(total == 0, 1, total), len(layout.batch) + 1)
 
 
 def reduced(values: Array, keywords: Keywords) -> Array:

@@ -6,13 +6,16 @@ collectives of per-row numbers. Under Auto axes the split is unknown until compi
 the primitive lowers to plain XLA, which the partitioner handles.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from divax._src.core.class_axis import AxisName, ClassAxis
@@ -28,17 +31,66 @@ def axis_names(entry: AxisName) -> tuple[str, ...]:
 
 def varying_axes(tree: Any) -> frozenset[str]:
     """Inside `shard_map`, the mesh axes along which any of these arrays differs."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
+    types = (x if isinstance(x, ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree))
     return frozenset().union(*(each.manual_axis_type.varying for each in types))
 
 
 def _dimensions(node: Any, rank: int) -> tuple[Array, list[int | None]]:
-    """The array, and which of the call's dimensions each of its axes is."""
+    """The array, and which of the call's `rank` dimensions each of its axes is."""
     if isinstance(node, Shared):
         return node.array, [*[None] * node.array.ndim, rank - 1][1:]
     if isinstance(node, Features):
         return node.array, [*range(rank - 1), None]
-    return node, list(range(rank))
+    return node, list(range(node.ndim))
+
+
+class _Split(NamedTuple):
+    """The Explicit mesh axes that split each of a call's dimensions."""
+
+    mesh: Any
+    entries: dict[int | None, AxisName]
+    rank: int
+
+    @classmethod
+    def of(cls, inputs: Any, rank: int, dimensions: int) -> "_Split | None":
+        """`None` if no input is split. Only the first `dimensions` stay split."""
+        # The first input that splits a dimension decides how; a mesh axis can serve only once.
+        entries: dict[int | None, AxisName] = {}
+        used: set[str] = set()
+        mesh = None
+        for node in jax.tree.leaves(inputs, is_leaf=is_marked):
+            array, places = _dimensions(node, rank)
+            sharding = jax.typeof(array).sharding
+            for place, entry in zip(places, sharding.spec, strict=True):
+                mesh = sharding.mesh if entry else mesh
+                free = place in range(dimensions) and place not in entries
+                if entry and free and used.isdisjoint(axis_names(entry)):
+                    entries[place] = entry
+                    used.update(axis_names(entry))
+        return None if mesh is None else cls(mesh, entries, rank)
+
+    def specs(self, inputs: Any) -> Any:
+        """A `PartitionSpec` for each array."""
+
+        def spec_of(node: Any) -> Any:
+            array, places = _dimensions(node, self.rank)
+            sizes = zip(places, array.shape, strict=True)
+            spec = PartitionSpec(*(None if n == 1 else self.entries.get(x) for x, n in sizes))
+            return type(node)(spec) if is_marked(node) else spec
+
+        return jax.tree.map(spec_of, inputs, is_leaf=is_marked)
+
+    def applied(self, inputs: Tree) -> Tree:
+        """The arrays, split so."""
+        shardings = jax.tree.map(partial(NamedSharding, self.mesh), self.specs(inputs))
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            return jax.tree.map(jax.reshard, inputs, shardings)
+
+
+def split_alike(inputs: Tree, batch_rank: int) -> Tree:
+    """The arrays with their batch axes split alike, as `jnp.where` needs, and any others whole."""
+    split = _Split.of(inputs, batch_rank + 1, batch_rank)
+    return inputs if split is None else split.applied(inputs)
 
 
 def on_shards(
@@ -49,43 +101,30 @@ def on_shards(
     split_classes: bool = True,
 ) -> list[Array]:
     """`function(inputs, axis)`, for a function whose results have the batch axes and one more."""
-    # The first input that splits a dimension decides how; a mesh axis can serve only once.
-    entries: dict[int | None, AxisName] = {}
-    used: set[str] = set()
-    mesh = None
-    for node in jax.tree.leaves(inputs, is_leaf=is_marked):
-        array, dimensions = _dimensions(node, rank)
-        sharding = jax.typeof(array).sharding
-        for dimension, entry in zip(dimensions, sharding.spec, strict=True):
-            mesh = sharding.mesh if entry else mesh
-            free = dimension not in (None, *entries) and (split_classes or dimension != rank - 1)
-            if entry and free and used.isdisjoint(axis_names(entry)):
-                entries[dimension] = entry
-                used.update(axis_names(entry))
-    if mesh is None:
+    split = _Split.of(inputs, rank, rank if split_classes else rank - 1)
+    if split is None:
         return function(inputs, axis)
+    mesh, entries, _ = split
+    by_class = axis_names(entries.get(rank - 1))
+    size = axis.size // math.prod(mesh.shape[name] for name in by_class)
+    local = replace(axis, size=size, name=axis_names(axis.name) + by_class or None)
 
-    def spec_of(node: Any) -> Any:
-        array, dimensions = _dimensions(node, rank)
-        sizes = zip(dimensions, array.shape, strict=True)
-        spec = PartitionSpec(*(None if size == 1 else entries.get(each) for each, size in sizes))
-        return type(node)(spec) if is_marked(node) else spec
+    def without_padding(node: Any) -> Any:
+        """A shard cannot cut the padding off its own columns of an output layer."""
+        is_layer = by_class and isinstance(node, Shared) and node.array.shape[-1] != 1
+        return Shared(resized(node.array, axis.size)) if is_layer else node
 
-    size, split = axis.size, axis_names(entries.get(rank - 1))
-    for name in split:
-        size //= mesh.shape[name]
-    local = replace(axis, size=size, name=axis_names(axis.name) + split or None)
-    specs = jax.tree.map(spec_of, inputs, is_leaf=is_marked)
+    inputs = split.applied(jax.tree.map(without_padding, inputs, is_leaf=is_marked))
     # Going manual over every axis keeps the kernel. `set()` means all that vmap has left.
-    manual = used if mesh.auto_axes or mesh.manual_axes else set()
+    used = {name for entry in entries.values() for name in axis_names(entry)}
     with jax.sharding.use_abstract_mesh(mesh):
         results: list[Array] = jax.shard_map(
             lambda shard: function(shard, local),
             mesh=mesh,
-            in_specs=(specs,),
+            in_specs=(split.specs(inputs),),
             out_specs=PartitionSpec(*map(entries.get, range(rank - 1)), None),
-            axis_names=manual,
-        )(jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), inputs, specs))
+            axis_names=used if mesh.auto_axes or mesh.manual_axes else set(),
+        )(inputs)
     return results
 
 
@@ -100,6 +139,24 @@ def whole_rows(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     *leading, last = (*sharding.spec,) or (None,)
     return jax.reshard(x, sharding.update(spec=PartitionSpec(*leading, None))) if last else x
+
+
+def resized(x: Array, width: int) -> Array:
+    """`x` with its last axis cut, or padded with zeros, to `width`. It stays split if it can."""
+
+    def resize(x: Array) -> Array:
+        widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1], 0)]
+        return x[..., :width] if width < x.shape[-1] else lax.pad(x, x.dtype.type(0), widths)
+
+    if x.shape[-1] == width:
+        return x
+    sharding = jax.typeof(x).sharding
+    shards = math.prod(sharding.mesh.shape[name] for name in axis_names(sharding.spec[-1]))
+    if shards == 1 or width % shards:
+        return resize(whole_rows(x))
+    # Columns move between neighbouring devices, which only XLA's own partitioner arranges.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(resize, out_sharding=sharding.spec)(x)
 
 
 def pick(values: Array, numbers: Array, axis: ClassAxis) -> Array:

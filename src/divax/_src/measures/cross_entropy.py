@@ -72,7 +72,7 @@ CROSS_ENTROPY = Formula(
         Gradient(_quick_gradient_in_q, LOG_RATIO_NEEDS),
     ),
 )
-_CROSS_ENTROPY = Measure("cross_entropy", (CROSS_ENTROPY,), ("cross_entropy",))
+_CROSS_ENTROPY = Measure("cross_entropy", (CROSS_ENTROPY,), ("cross_entropy",), scores_q=True)
 
 
 def cross_entropy(
@@ -94,7 +94,7 @@ def cross_entropy(
     Takes the keywords of `kl_divergence`, and `class_weights`: one weight w for each class, not
     negative, which makes it -Σ w p log q. Beside `Labels`, `"mean"` then divides by the total
     weight of the labels, as torch does. For `Bernoulli` the weights' last axis is (no, yes), so
-    torch's `pos_weight` is `[1, w]`.
+    torch's `pos_weight` is `[1, w]`, where `w` is a number or holds one for each label.
 
     Returns:
         Shape `(...)` for inputs of shape `(..., classes)`, or a scalar if reduced.

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from divax._src.categorical.pair import Pair
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.closures import Program, trace
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout
+from divax._src.families.adapters import as_form
+from divax._src.measures.slots import has_slots, traced_for_slots
 from divax._src.measures.traced import run_traced
+from divax._src.numerics.series import with_value
 
 
 class SideRow(NamedTuple):
@@ -62,9 +65,11 @@ class PairRow(NamedTuple):
     def max(self, x: Array) -> Array:
         """The maximum over the classes. Ties share its gradient."""
         top = ClassAxis(len(x), self.axis_name).max(x).squeeze(-1)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return top
         is_top = (x == top) & jnp.isfinite(top)
-        change = jnp.where(is_top, x, 0) - lax.stop_gradient(jnp.where(is_top, x, 0))
-        return top + self.sum(change) / jnp.maximum(self.sum(is_top.astype(x.dtype)), 1)
+        ties = jnp.maximum(self.sum(is_top.astype(x.dtype)), 1)
+        return with_value(top, self.sum(jnp.where(is_top, x, 0)) / ties)
 
 
 def _on_pair(function: Callable[..., Array], pair: Pair, **parameters: Array) -> Array:
@@ -121,15 +126,17 @@ def categorical_measure(formula: Callable[..., Array]) -> Callable[..., Array]:
         static = {key: x for key, x in values.items() if x is None or isinstance(x, str | bool)}
         numbers = {key: x for key, x in values.items() if key not in static}
 
-        def of_row(pair: PairRow, numbers: Mapping[str, Array]) -> Array:
-            return formula(pair._replace(axis_name=keywords.axis_name), **static, **numbers)
+        forms = {side: as_form(bound.arguments[side], side) for side in "pq"}
 
-        def trace_in(layout: Layout) -> tuple[Program, list[Any]]:
+        def for_classes(layout: Layout, arrays: Any) -> tuple[Program, list[Any]]:
+            def of_row(pair: PairRow, numbers: Mapping[str, Array]) -> Array:
+                return formula(pair._replace(axis_name=layout.axis_name), **static, **numbers)
+
             real, flags = (jax.ShapeDtypeStruct((layout.classes,), x) for x in (layout.dtype, bool))
             side: Any = real, real, flags
             row: Any = SideRow(*side), SideRow(*side), *side
-            scalar = jax.ShapeDtypeStruct((), layout.dtype)
-            program, closure, result = trace(of_row, PairRow(*row), dict.fromkeys(numbers, scalar))
+            scalars = dict.fromkeys(numbers, jax.ShapeDtypeStruct((), layout.dtype))
+            program, closure, result = trace(of_row, PairRow(*row), scalars, beside=arrays)
             if getattr(result, "shape", None) != ():
                 raise ValueError(
                     f"{name} must return one number for its row, but gave "
@@ -137,7 +144,10 @@ def categorical_measure(formula: Callable[..., Array]) -> Callable[..., Array]:
                 )
             return program, closure
 
-        forms = {side: bound.arguments[side] for side in "pq"}
+        def for_slots(layout: Layout, arrays: Any) -> tuple[Program, list[Any]]:
+            return traced_for_slots(name, for_classes, layout, arrays)
+
+        trace_in = for_slots if has_slots(forms.values()) else for_classes
         return run_traced(name, trace_in, _on_pair, forms, keywords, numbers)
 
     vars(measure)["__signature__"] = signature

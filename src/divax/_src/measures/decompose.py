@@ -22,7 +22,9 @@ class Decomposition(NamedTuple):
     kl_divergence: Array
 
 
-_DECOMPOSE = Measure("decompose", (ENTROPY, CROSS_ENTROPY, KL), Decomposition._fields)
+_DECOMPOSE = Measure(
+    "decompose", (ENTROPY, CROSS_ENTROPY, KL), Decomposition._fields, scores_q=True
+)
 
 
 def decompose(

@@ -40,6 +40,7 @@ _BY_KL, _BY_JS, _BY_EVEN_JS = (
         "distillation_loss",
         (formula,),
         check=_check,
+        scores_q=formula is KL,
         postprocess=lambda value, temperature, **_: value * temperature**2,
     )
     for formula in (KL, SCALED_JS, SCALED_EVEN_JS)

@@ -122,8 +122,8 @@ def f_divergence(
     """
     keywords, forms = Keywords.among(locals()), {"p": p, "q": q}
 
-    def trace_in(layout: Layout) -> tuple[Program, list[Any]]:
-        program, closure, result = trace(f, jax.ShapeDtypeStruct((), layout.dtype))
+    def trace_in(layout: Layout, arrays: Any) -> tuple[Program, list[Any]]:
+        program, closure, result = trace(f, jax.ShapeDtypeStruct((), layout.dtype), beside=arrays)
         if result.shape != ():
             raise ValueError(f"f must give one number for each ratio, not {result.shape}.")
         return program, closure

@@ -62,7 +62,7 @@ KL = Formula(
         Gradient(gradient_in_q, LOG_RATIO_NEEDS),
     ),
 )
-_KL = Measure("kl_divergence", (KL,), ("kl_divergence",))
+_KL = Measure("kl_divergence", (KL,), ("kl_divergence",), scores_q=True)
 
 
 def kl_divergence(

@@ -88,11 +88,6 @@ def _sum(terms: _Terms, order: Array, axis: ClassAxis) -> _Sum:
     return _Sum(jnp.where(rare, by_logs, value), empty, share, rare)
 
 
-def _present(side: Side) -> Array:
-    """The classes that count at any order. A huge temperature can give a masked one real mass."""
-    return side.unmasked | (side.weight > 1e-20)
-
-
 def _finite(order: Array) -> Array:
     return jnp.where(order == jnp.inf, 2, order)
 
@@ -118,13 +113,13 @@ def _divergence_terms(pair: Pair, order: Array) -> _Terms:
         kl_term + first * lift * y * exp_remainder(y, 1),
         (tilted - first) * _inverse(power) - sign * pair.difference,
     )
-    present = pair.common & _present(p)
+    present = pair.common & p.unmasked
     excess = jnp.where(present, excess * jnp.where(swap, odds, 1), q.prob + odds * p.prob)
     return _Terms(p.log_prob, q.log_prob, ratio, present, excess, tilted)
 
 
 def _entropy_terms(p: Side, order: Array) -> _Terms:
-    alpha, present = _finite(order), _present(p)
+    alpha, present = _finite(order), p.unmasked
     beta, log_p = alpha - 1, jnp.where(present, p.log_prob, 0)
     small, tilted = abs(beta * log_p) < 1, decay(jnp.minimum(-alpha * log_p, 1e4))[0]
     y = jnp.where(small, beta, 0) * log_p

@@ -80,12 +80,14 @@ class _TracedMeasure(Measure):
         return result.reshape(result.shape + (1,) * len(self.row)).astype(arguments[0].dtype)
 
 
+# Traces the user's function for a layout, as `closures.trace` does `beside` the call's arrays.
+Tracing = Callable[[Layout, Any], tuple[Program, list[Any]]]
 _measure_of = functools.lru_cache(maxsize=64)(_TracedMeasure)
 
 
 def run_traced(
     name: str,
-    trace_in: Callable[[Layout], tuple[Program, list[Any]]],
+    trace_in: Tracing,
     formula: Callable[..., Array],
     distributions: Mapping[str, Distribution],
     keywords: Keywords,
@@ -103,11 +105,11 @@ def run_traced(
             )
     layout = layout_seen_by_formula(forms, keywords)
     given = {n: real_array(x, n) for n, x in parameters.items() if x is not None}
-    program, closure = trace_in(layout)
+    program, closure = trace_in(layout, (forms, given))
     arrays = [real_array(x, n) for n, x in keywords.split()[1].items()]
     if keywords.is_local and needs_float64((forms, closure, given, arrays)):
         with jax.enable_x64(True):
-            program, closure = trace_in(replace(layout, dtype=np.dtype(np.float64)))
+            program, closure = trace_in(replace(layout, dtype=np.dtype(np.float64)), ())
     row = program.types[len(closure)].shape
     measure = _measure_of(name, program=program, formula=formula, parameters=tuple(given), row=row)
     return measure.run({**forms, "closure": closure}, keywords, **given)[0]

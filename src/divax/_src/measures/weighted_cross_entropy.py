@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from divax._src.categorical.base import Categorical
@@ -15,17 +16,18 @@ from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
 from divax._src.core.call import Batch
 from divax._src.core.form import Numbers, cannot_compare, real_array
+from divax._src.core.host import is_host
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Keywords
-from divax._src.core.layout import Layout, from_the_end, merge_axes
+from divax._src.core.layout import Layout, broadcast_shapes, from_the_end, merge_axes
 from divax._src.core.problems import Problem
 from divax._src.core.reduction import Reducer
-from divax._src.core.sharding import pick
+from divax._src.core.sharding import pick, whole_rows
 from divax._src.families.adapters import Distribution, as_form
 from divax._src.families.base import family_batch
 from divax._src.families.bernoulli import Bernoulli
 from divax._src.families.product import Independent, Product
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import Measure, check_argument_order
 from divax._src.measures.terms import both_gradients
 from divax._src.numerics.series import finite_exp
 
@@ -102,6 +104,7 @@ class _Weighted(Measure):
             if any(isinstance(x, Independent | Product) for x in (p, q)):
                 remedy = "With class_weights, pass each part by itself, and add up the results."
             raise cannot_compare(forms, remedy)
+        check_argument_order(self.name, forms)
         binary = p.is_binary and q.is_binary and keywords.implementation in (None, "xla")
         batch = (
             family_batch(_of_bernoulli, forms, keywords)
@@ -114,9 +117,8 @@ class _Weighted(Measure):
 
         def values(reducer: Reducer) -> list[Array]:
             if binary:
-                return batch.values(
-                    reducer.with_parameters(no=weights[..., :1], yes=weights[..., 1:])
-                )
+                no, yes = jnp.split(whole_rows(weights), 2, axis=-1)
+                return batch.values(reducer.with_parameters(no=no, yes=yes))
             return batch.values(reducer.with_parameters(class_weights=weights))
 
         share = None
@@ -129,10 +131,28 @@ class _Weighted(Measure):
 _WEIGHTED = _Weighted("cross_entropy", (_FORMULA,))
 
 
+def _no_and_yes(no: Any, yes: Any) -> Array:
+    """Bernoulli's two weights on a last axis. Each is a number, or holds one for each label."""
+    pair = [real_array(x, "class_weights") for x in (no, yes)]
+    if pair[0].shape == pair[1].shape and pair[0].shape[-1:] == (2,):
+        if isinstance(no, list | tuple):  # Nested lists are one array, with (no, yes) last already.
+            return real_array([no, yes], "class_weights")
+        raise ValueError(
+            "class_weights=[a, b] could be (no, yes) for two labels, or the other way round. For "
+            "the first, pass jnp.stack([a, b], axis=-1)."
+        )
+    broadcast_shapes({"no": pair[0].shape, "yes": pair[1].shape}, "class_weights")
+    xp: Any = np if all(map(is_host, pair)) else jnp
+    return xp.stack(xp.broadcast_arrays(*(x.astype(float) for x in pair)), axis=-1)
+
+
 def weighted_cross_entropy(
     p: Distribution, q: Distribution, class_weights: Numbers, keywords: Keywords
 ) -> Array:
     """`cross_entropy` with `class_weights`."""
     forms = {name: as_form(x, name).with_traced_options() for name, x in (("p", p), ("q", q))}
+    match forms["p"], class_weights:
+        case Bernoulli(), [no, yes]:
+            class_weights = _no_and_yes(no, yes)
     weights = real_array(class_weights, "class_weights")
     return _WEIGHTED.run({**forms, "class_weights": weights}, keywords)[0]

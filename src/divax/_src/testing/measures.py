@@ -63,8 +63,8 @@ def check_measure(
             module's `exp`, `log` and `sqrt` on them.
         sides: 2 for a measure of P and Q, or 1 for one of P alone.
         holds_p: Whether the measure stops the gradient in P.
-        tolerance: The relative error of values from 1e-10 up. A gradient may have 10 times this
-            in Q, and 100 times in P.
+        tolerance: The relative error of values from 1e-10 up. Gradients are held to the
+            contract, 1e-4 in Q and 1e-3 in P, or to this if it is larger.
         checks: Which checks to run. Each takes seconds, mostly to compile.
 
     Examples:
@@ -139,7 +139,7 @@ class _Subject:
                 both[side] = kinds[side].probabilities(x)
                 return self._exact(*both)
 
-            x, tolerance = inputs[side][covered], self.tolerance * (10 if side else 100)
+            x, tolerance = inputs[side][covered], max(self.tolerance, 1e-4 if side else 1e-3)
             moves = x > kinds[side].lowest
             require(~np.isnan(gradients[side]), f"a gradient in {'PQ'[side]} is NaN")
             actual = np.where(moves, gradients[side][covered], 0)

@@ -24,6 +24,7 @@ from divax._src.core.debugging import call_site, on_one_block
 from divax._src.core.form import real_array, working_dtype
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout
+from divax._src.core.precision import at_most
 from divax._src.core.reduction import Reducer, kept_by_all, reduced
 from divax._src.core.streaming import Stream
 
@@ -40,9 +41,12 @@ class _Blockwise(Computation):
         flat = FlatArguments(inputs["an argument"], keywords.axis_name)
         if 0 in flat.batch:
             raise ValueError("blockwise has no rows. Give at least one; it may be masked.")
+        if not flat.batch:
+            raise ValueError(
+                "blockwise's forms have no batch axis. Give them one, or call the loss directly."
+            )
         categorical = [form for form in flat.forms if isinstance(form, Categorical)]
-        dtype = working_dtype(*(x for form in categorical for x in form.arrays))
-        layout = Layout(flat.batch, 0, len(flat.batch), dtype)
+        layout = Layout(flat.batch, 0, len(flat.batch), working_dtype())
 
         def values(reducer: Reducer) -> list[Array]:
             rows = jnp.zeros((*flat.batch, 1), bool)  # In case every array repeats along an axis.
@@ -92,14 +96,16 @@ def _on_shard(
             jax.tree.unflatten(tree, closures)[size], rebuild(block, size)
         )
         loss, *metrics = (x.reshape(size, math.prod(x.shape[1:])) for x in results)
+        dtype = working_dtype(loss)
+        reducer = at_most(reducer, dtype)
         if reducer.divisor is None:
             masked = [
                 x if counts is None else jnp.where(counts, x, jnp.zeros_like(x)) for x in metrics
             ]
-            return [reducer.row_values(loss.astype(working_dtype(loss))), *masked]
+            return [reducer.row_values(loss.astype(dtype)), *masked]
         if any(x.shape[1] != 1 for x in metrics):
             raise ValueError("To sum or average a metric, give one number a row.")
-        floats = (x.astype(reducer.divisor.dtype) for x in (loss, *metrics))
+        floats = (x.astype(dtype) for x in (loss, *metrics))
         return [reducer.divided(reducer.row_values(x)) for x in floats]
 
     return stream.run(on_block, keywords.reduction != "none", closures)
