@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 import divax as dx
 
 slow = pytest.mark.slow
-N = 1501  # Several blocks, of which the last is padded.
+N = 1501  # Enough for a tree in few columns. In many, several blocks, the last of them padded.
 NORMAL_ENTROPY = stats.norm().entropy()
 
 
@@ -35,7 +35,10 @@ def tree_entropy(x, k=3):
 
 
 def tree_kl(x, y, k=3):
-    x, y = x / x.std(0), y / x.std(0)
+    both = np.concatenate([x, y])
+    low, high = np.quantile(both, [0.25, 0.75], 0, method="higher")
+    unit = both.std(0, where=(both > low - 4 * (high - low)) & (both < high + 4 * (high - low)))
+    x, y = x / unit, y / unit
     within, across = KDTree(x).query(x, [k + 1])[0], KDTree(y).query(x, [k])[0]
     return x.shape[1] * np.log(across / within).mean() + np.log(len(y) / (len(x) - 1))
 
@@ -68,9 +71,21 @@ def test_mutual_information_is_scikit_learns():
     for y in (100 * x + 50 * normal(1), np.sin(3 * x) + normal(1) / 4):
         (expected,) = mutual_info_regression(x[:, None], y, random_state=0)
         assert_allclose(dx.knn_mutual_information(x, y), expected, atol=1e-3)
-    labels = np.digitize(x + normal(1) / 2, [-1, 0, 1])
-    (expected,) = mutual_info_classif(x[:, None], labels, random_state=0)
-    assert_allclose(dx.knn_mutual_information(x, labels.astype(np.float32)), expected, atol=0.04)
+    for classes in (2, 4, 60):
+        # Numbered in no order.
+        labels = np.argsort(np.argsort(x + normal(1) / 2)) * classes // N * 7 % classes
+        (expected,) = mutual_info_classif(x[:, None], labels, random_state=0)
+        assert_allclose(dx.knn_mutual_information(x, labels), expected, atol=1e-3)
+        assert_allclose(dx.knn_mutual_information(labels, x), expected, atol=1e-3)
+
+
+@slow
+def test_two_columns_of_labels_are_counted():
+    x = np.digitize(normal(0), [-1, 0, 1])
+    for y in (coins(1, 0.3), np.digitize(normal(0) + normal(1), [-1, 1])):
+        table = stats.contingency.crosstab(x, y).count
+        expected = stats.entropy(table.ravel(), np.outer(table.sum(1), table.sum(0)).ravel())
+        assert_allclose(dx.knn_mutual_information(x, y), expected, atol=3e-3)
 
 
 @slow
@@ -105,7 +120,8 @@ def test_spikes_and_discrete_columns():
     spiked = average(
         lambda a, b: dx.knn_kl_divergence(
             normal(a) * coins(a + 99, 0.7), normal(b) * coins(b + 99, 0.9)
-        )
+        ),
+        repeats=32,
     )
     mixed = average(
         lambda a, b: dx.knn_kl_divergence(
@@ -124,6 +140,8 @@ def test_shared_rows_are_not_their_own_neighbours():
     x = normal(0, 2)
     assert abs(dx.knn_kl_divergence(x, x[::-1])) < 1e-3
     assert abs(dx.knn_kl_divergence(x.round(1), x.round(1))) < 1e-3
+    x[:, 0] = coins(1, 0.5)
+    assert abs(dx.knn_kl_divergence(x, x[::-1])) < 1e-3
 
 
 @slow
@@ -174,6 +192,134 @@ def test_memory_does_not_grow_as_the_pairs_do():
     for function in (jax.grad(dx.knn_kl_divergence), dx.knn_mutual_information):
         memory = jax.jit(function).lower(x, x).compile().memory_analysis()
         assert memory.temp_size_in_bytes < 100e6  # All pairs would take 40e9.
+
+
+def assert_near(estimate, expected, tolerance=0.04):
+    assert_allclose(average(estimate), expected, atol=tolerance)
+
+
+@slow
+def test_one_source_in_two_precisions():
+    def prices(seed):
+        return np.random.default_rng(seed).choice([0.1, 0.2, 0.3, 9.99], N)
+
+    def spiked(seed):
+        return np.where(coins(seed + 99, 0.5), 0.1, normal(seed).astype(float))
+
+    for source in (prices, spiked):
+        for store in (np.float32, np.float16, lambda x: np.float64(np.float32(x))):
+            assert_near(lambda a, b: dx.knn_kl_divergence(source(a), store(source(b))), 0)  # noqa: B023
+    assert_near(lambda a, b: dx.knn_kl_divergence(normal(a).astype(jnp.bfloat16), normal(b)), 0)
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "top"), [(np.float64, 50), (np.float32, 50), (np.float32, 1000)])
+def test_ties_that_differ_in_their_last_bits(dtype, top):
+    def changes(seed):
+        before = np.random.default_rng(seed + 99).uniform(0, top, N).round(1)
+        return (before + normal(seed)).round(1).astype(dtype) - before.astype(dtype)
+
+    assert_near(lambda a, _: dx.knn_entropy(changes(a)), NORMAL_ENTROPY)
+    assert_near(lambda a, b: dx.knn_kl_divergence(changes(a), normal(b).round(1)), 0)
+
+
+@slow
+def test_close_values_that_really_differ_stay_apart():
+    expected = stats.entropy([0.4, 0.1, 0.5], [0.1, 0.4, 0.5])
+    for values in ([1e6, 1e6 + 1, 0], [0.1, 0.2, 999_999], [19.99, 20, 5]):
+
+        def draw(seed, chances, values=values):
+            return np.random.default_rng(seed).choice(np.float32(values), N, p=chances)
+
+        assert_near(
+            lambda a, b: dx.knn_kl_divergence(draw(a, [0.4, 0.1, 0.5]), draw(b, [0.1, 0.4, 0.5])),
+            expected,
+        )
+
+
+@slow
+@pytest.mark.parametrize("outlier", [999_999, -1e36])
+@pytest.mark.parametrize("decimals", [1, 7])
+def test_an_outlier_changes_little(outlier, decimals):
+    def estimates(x, y):
+        kls = dx.knn_kl_divergence(x, y + np.float32([[1, 0]])), dx.knn_kl_divergence(y - 1, x)
+        return *kls, dx.knn_mutual_information(x[:, 0], clean[:, 0] + y[:, 0]), dx.knn_entropy(x)
+
+    clean, y = normal(0, 2).round(decimals), normal(1, 2).round(decimals)
+    dirty = clean.copy()
+    dirty[0, 0] = outlier
+    assert_allclose(estimates(dirty, y), estimates(clean, y), atol=0.06)
+
+
+@slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        normal,
+        lambda seed: normal(seed, 3),
+        lambda seed: normal(seed, 3).round(2),
+        lambda seed: normal(seed) * coins(seed + 99, 0.5),
+    ],
+    ids=["one column", "three", "rounded", "half zeros"],
+)
+def test_a_bootstrap_sample_has_not_drifted(source):
+    def resampled(seed):
+        return source(seed)[np.random.default_rng(seed + 50).integers(0, N, N)]
+
+    assert_near(lambda a, b: dx.knn_kl_divergence(resampled(a), source(b)), 0)
+    assert_near(lambda a, _: dx.knn_kl_divergence(resampled(a), source(a)), 0)
+    assert_near(lambda a, _: dx.knn_kl_divergence(source(a), resampled(a)), 0)
+
+
+@slow
+def test_resampled_rows_count_once():
+    x = normal(0, 2)
+    x[:, 1] += x[:, 0]
+    rows = np.random.default_rng(1).integers(0, N, N)
+    once = x[np.unique(rows)]
+    assert_allclose(dx.knn_entropy(x[rows]), tree_entropy(once.astype(float)), atol=1e-3)
+    kl = dx.knn_kl_divergence(x[rows], normal(2, 2))
+    assert_allclose(kl, tree_kl(once.astype(float), normal(2, 2)), atol=1e-3)
+    information = dx.knn_mutual_information(*x[rows].T)
+    assert_allclose(information, dx.knn_mutual_information(*once.T), atol=1e-3)
+
+
+@slow
+def test_an_exported_program_gives_what_the_host_does():
+    """It has no NumPy and no tree, and so is what an accelerator runs."""
+
+    @jax.jit
+    def estimates(x, y):
+        kl, slope = jax.value_and_grad(dx.knn_kl_divergence)(x, y)
+        information = dx.knn_mutual_information(x, y[:, 1])
+        return jnp.stack([kl, jnp.linalg.norm(slope) / 100, dx.knn_entropy(x), information])
+
+    x, y = normal(0, 2), normal(1, 2)
+    exported = jax.export.export(estimates)(x, y)
+    assert "callback" in estimates.lower(x, y).as_text()
+    rows = np.random.default_rng(1).integers(0, N, N)
+    for pair in ((x, x + y), (x.round(1), (x + y).round()), (x[rows], (x + y)[rows])):
+        assert_allclose(exported.call(*pair), estimates(*pair), rtol=1e-3, atol=2e-3)
+
+
+@slow
+def test_the_tree_under_every_transform():
+    stack, y = np.stack([normal(0, 2), normal(1, 2) / 2]), normal(2, 2)
+    direction = normal(3, 2).astype(float)
+    both = jax.value_and_grad(dx.knn_kl_divergence)
+    values, gradients = jax.jit(jax.vmap(both, (0, None)))(stack, y)
+    for x, value, gradient in zip(np.float64(stack), values, gradients, strict=True):
+        change = tree_kl(x + 1e-8 * direction, y) - tree_kl(x - 1e-8 * direction, y)
+        assert_allclose(value, tree_kl(x, y), atol=1e-5)
+        assert_allclose((gradient * direction).sum(), change / 2e-8, rtol=1e-3)
+    with jax.enable_x64():
+        x = 1e9 + direction
+        assert_allclose(jax.jit(dx.knn_entropy)(x), tree_entropy(x - 1e9), rtol=1e-12)
+    with jax.set_mesh(jax.make_mesh((2,), ("sets",), (AxisType.Explicit,))):
+        spec = PartitionSpec("sets")
+        each = jax.shard_map(jax.vmap(dx.knn_entropy), in_specs=spec, out_specs=spec)
+        entropies = jax.jit(each)(jax.device_put(stack, spec))
+    assert_allclose(entropies, [tree_entropy(x) for x in np.float64(stack)], atol=1e-5)
 
 
 FRAME = pd.DataFrame(normal(0, 2), columns=["a", "b"])

@@ -7,13 +7,13 @@ in that ball, it is that mass over the ball's volume.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import digamma
 
 from divax._src.autodiff.poison import poison
@@ -26,43 +26,82 @@ from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer
 from divax._src.core.sharding import replicated
 from divax._src.estimators import neighbors, ties
+from divax._src.estimators.routes import LEAST_HOST_SAMPLES, routed
 from divax._src.numerics.logarithms import log
 
 
+def _prepared(measure: ties.Measure, k: int, *samples: Array) -> ties.Prepared:
+    """`ties.prepared`, with the derivatives of `position` and `unit` in the samples."""
+    x = jnp.concatenate(samples, 0 if measure == "information" else 1)
+    columns, size = x.shape
+    kinds = ties.Prepared(
+        position=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        unit=jax.ShapeDtypeStruct((columns, 1), x.dtype),
+        inlier=jax.ShapeDtypeStruct(x.shape, jnp.int32),
+        keep=jax.ShapeDtypeStruct((1, size), jnp.int32),
+        cell_counts=jax.ShapeDtypeStruct((3, size), jnp.int32),
+    )
+    step = functools.partial(ties.prepared, measure, k)
+    on_host = step if size >= LEAST_HOST_SAMPLES else None
+    held = ties.Prepared(*routed(step, on_host, kinds, *map(jnp.nan_to_num, samples)))
+    inlier = held.inlier.astype(bool)
+
+    # The position is (x - a constant) / unit, and the unit is the inliers' standard deviation.
+    moved = held.position + (x - lax.stop_gradient(x)) / held.unit
+    deviation = ties.deviation(moved, inlier)
+    growth = 1 + (deviation - lax.stop_gradient(deviation)) / lax.stop_gradient(deviation)
+    return held._replace(position=moved / growth, unit=held.unit * growth, keep=held.keep > 0)
+
+
+def _for_search(x: Array, keep: Array) -> Array:
+    """With the rows that do not count at infinity, and without an invalid sample's NaN."""
+    return jnp.where(keep, jnp.nan_to_num(x), jnp.inf)
+
+
+def _mean_log_distances(k: int, samples: Sequence[Array], keeps: Sequence[Array]) -> list[Array]:
+    """The mean log distance from the first sample's rows to their k-th neighbours in each sample.
+
+    The search gives only the neighbours' numbers. The distances are taken again from those pairs,
+    so a gradient stores one number a row.
+    """
+    counted = list(map(_for_search, samples, keeps))
+
+    def mean_log_distance(points: Array, numbers: Array) -> Array:
+        gap = jnp.where(keeps[0], samples[0] - points[:, numbers], 1)
+        size = lax.stop_gradient(abs(gap).max(0, keepdims=True))
+        logs = log(size) + log(jnp.sum((gap / size) ** 2, 0, keepdims=True)) / 2
+        return jnp.mean(logs, where=keeps[0])
+
+    return list(map(mean_log_distance, samples, neighbors.kth_neighbors(k, *counted)))
+
+
 def _entropy(k: int, x: Array) -> Array:
-    d, n = x.shape
-    constant = (x == x[:, :1]).all(1).any()
-    x = ties.dequantized(x)
-    unit = ties.deviation(x)
-    x /= unit
+    d = len(x)
+    position, unit, _, keep, _ = _prepared("entropy", k, x)
+    (log_radius,) = _mean_log_distances(k, [position], [keep])
     log_unit_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
-    log_volume = log_unit_ball + d * neighbors.log_kth_distance(x, x, k).mean() + log(unit).sum()
-    log_mass = digamma(x.dtype.type(k)) - digamma(x.dtype.type(n))
+    log_volume = log_unit_ball + d * log_radius + log(unit).sum()
+    log_mass = digamma(x.dtype.type(k)) - digamma(keep.sum(dtype=x.dtype))
+    constant = (position == position[:, :1]).all(1).any()
     return jnp.where(constant, -jnp.inf, log_volume - log_mass)
 
 
 def _kl_divergence(k: int, x: Array, y: Array) -> Array:
-    (d, n), m = x.shape, y.shape[1]
-    x, y = ties.untied([x, y], close_gaps=True)
-    log_ratio = neighbors.log_kth_distance(x, y, k) - neighbors.log_kth_distance(x, x, k)
-    return d * log_ratio.mean() + math.log(m / (n - 1))
+    both = _prepared("kl", k, x, y)
+    samples, keeps = (jnp.split(each, [x.shape[1]], 1) for each in (both.position, both.keep))
+    within, across = _mean_log_distances(k, samples, keeps)
+    n, m = (keep.sum(dtype=x.dtype) for keep in keeps)
+    return len(x) * (across - within) + log(m / (n - 1))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _mutual_information(k: int, x: Array, y: Array) -> Array:
-    split, n = x.shape
-    (joint,) = ties.untied([jnp.concatenate([x, y])], close_gaps=False)
-
-    def marginal_terms(block: Array) -> Array:
-        in_x = neighbors.distances(block[:split], joint[:split], "max")
-        in_y = neighbors.distances(block[split:], joint[split:], "max")
-        radius = neighbors.kth_distance(jnp.maximum(in_x, in_y), k)
-        # Each count includes the sample itself, which is the formula's + 1.
-        n_x, n_y = (neighbors.count_closer(table, radius) for table in (in_x, in_y))
-        return digamma(n_x) + digamma(n_y)
-
-    terms = neighbors.for_each_query(marginal_terms, joint, n)
-    return digamma(x.dtype.type(k)) + digamma(x.dtype.type(n)) - terms.mean()
+    position, _, _, keep, cell_counts = _prepared("information", k, x, y)
+    sides = jnp.split(_for_search(position, keep), [len(x)])
+    # Each count includes the sample itself, which is the formula's + 1.
+    counts = jnp.pad(neighbors.marginal_counts(k, *sides), ((1, 0), (0, 0)), constant_values=k)
+    in_both, in_x, in_y = digamma(jnp.where(cell_counts > 0, cell_counts, counts).astype(x.dtype))
+    return digamma(keep.sum(dtype=x.dtype)) + jnp.mean(in_both - in_x - in_y, where=keep[0])
 
 
 @_mutual_information.defjvp
@@ -98,6 +137,14 @@ class _Estimator(Computation):
         self._check_shapes(inputs)
         dtype = working_dtype(*inputs.values())
         samples = {n: replicated(x).astype(dtype).reshape(len(x), -1).T for n, x in inputs.items()}
+        if self.paired_axis == 1:
+            # Two samples of one column are compared to the digits that both were stored with.
+            floats = [x.dtype for x in inputs.values() if jnp.issubdtype(x.dtype, jnp.floating)]
+            digits = min(jnp.finfo(each).nmant for each in (dtype, *floats))
+            samples = {
+                name: lax.reduce_precision(x, jnp.finfo(dtype).nexp, digits)
+                for name, x in samples.items()
+            }
 
         def problems() -> Iterator[Problem]:
             for name, x in samples.items():
@@ -145,9 +192,10 @@ def knn_entropy(x: Numbers, k: int = 3, *, base: Numbers | None = None) -> Array
     """The differential entropy of the source of some samples, after Kozachenko and Leonenko.
 
     It is ψ(n) - ψ(k) + mean(log V), where V is the volume of the ball that reaches a sample's k-th
-    nearest neighbour, with each column measured in its own standard deviation. Equal values in a
-    column are taken as rounded, and are spread evenly over the step to the nearest other value.
-    Time grows as n², and memory as n.
+    nearest neighbour, with each column measured in its standard deviation without outliers. Equal
+    values in a column are taken as rounded, and are spread evenly over the step to the nearest
+    other value. The copies that resampling made of a row count once. Memory grows as n. So does
+    time, nearly, for a few columns on a CPU; otherwise it grows as n².
 
     Args:
         x: Independent samples, of shape `(n, d)` or `(n,)`.
@@ -169,9 +217,9 @@ def knn_kl_divergence(x: Numbers, y: Numbers, k: int = 3, *, base: Numbers | Non
     """KL(P‖Q) from samples of each: d mean(log(ν/ρ)) + log(m/(n - 1)).
 
     ρ and ν are the distances from a row of `x` to its k-th nearest neighbour in `x` and in `y`,
-    with each column measured in its standard deviation in `x`. Equal values in a column are spread
-    out in a way that leaves KL as it is, so columns may be rounded or discrete. Time grows as
-    n (n + m), and memory as n + m.
+    with each column measured in the standard deviation of both samples, without outliers. Equal
+    values in a column are spread out in a way that leaves KL as it is, so columns may be rounded or
+    discrete. Resampled rows, time and memory are as in `knn_entropy`.
 
     Args:
         x: Independent samples of P, of shape `(n, d)` or `(n,)`.
@@ -198,8 +246,9 @@ def knn_mutual_information(
 
     It is ψ(k) + ψ(n) - mean(ψ(a + 1) + ψ(b + 1)). Here a and b count the samples that are closer
     in `x` alone and in `y` alone than the k-th nearest neighbour is in both. Distance is the
-    largest difference in any column, in standard deviations. Equal values are treated as in
-    `knn_kl_divergence`, so either side may be class labels. Time grows as n², and memory as n.
+    largest difference in any column, in standard deviations. If one side is class labels, the
+    neighbours come from the sample's own class, as in Ross's estimator. Other equal values, time
+    and memory are as in `knn_kl_divergence`.
 
     Args:
         x: Shape `(n, d)` or `(n,)`.

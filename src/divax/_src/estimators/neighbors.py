@@ -1,25 +1,57 @@
-"""Finds nearest neighbours exactly, a block of queries at a time.
+"""Finds nearest neighbours exactly: in a k-d tree, or by comparing all pairs in blocks.
 
-Samples have the shape (d, n), so that a vector's lanes hold different samples. Distances come from
-differences: |a|² + |b|² - 2a·b would be faster, but cancels for the near pairs that matter here.
+Samples have the shape (d, n), so that a vector's lanes hold different samples. A sample that does
+not count lies at infinity. Distances come from differences: |a|² + |b|² - 2a·b would be faster, but
+cancels for the near pairs that matter here.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.backends.fusion import fused
-from divax._src.numerics.logarithms import log
+from divax._src.estimators import trees
+from divax._src.estimators.routes import LEAST_HOST_SAMPLES, Step, routed
 
 Norm = Literal["squared", "max"]
 _BLOCK_DISTANCES = 2**19
 _LEAST_BLOCK_ROWS = 8
 
 
-def distances(queries: Array, points: Array, norm: Norm) -> Array:
+def kth_neighbors(k: int, *samples: Array) -> Array:
+    """For each of the first sample's rows, its k-th nearest that differs from it in each sample.
+
+    The result holds their numbers, and has the shape (samples, n). Distance is Euclidean.
+    """
+    shape = (len(samples), samples[0].shape[1])
+    return _search(_kth_neighbors, trees.kth_neighbors, len(samples[0]), shape, k, *samples)
+
+
+def marginal_counts(k: int, x: Array, y: Array) -> Array:
+    """How many rows are closer in x alone, and in y alone, than the k-th nearest is in both.
+
+    The result has the shape (2, n), and a row counts itself. Distance is the largest difference.
+    """
+    shape = (2, x.shape[1])
+    return _search(_marginal_counts, trees.marginal_counts, len(x) + len(y), shape, k, x, y)
+
+
+def _search(
+    by_pairs: Step, by_tree: Step, columns: int, shape: tuple[int, int], k: int, *samples: Array
+) -> Array:
+    # A query visits about 2^d of a tree's leaves, so a tree needs many more samples than that.
+    has_tree = max(x.shape[1] for x in samples) >= max(LEAST_HOST_SAMPLES, 64 * 2**columns)
+    on_host = functools.partial(by_tree, k) if has_tree else None
+    result = jax.ShapeDtypeStruct(shape, jnp.int32)
+    return routed(functools.partial(by_pairs, k), on_host, [result], *samples)[0]
+
+
+def _distances(queries: Array, points: Array, norm: Norm) -> Array:
     """The table of shape (queries, points)."""
 
     def include(table: Array, coordinates: tuple[Array, Array]) -> tuple[Array, None]:
@@ -32,14 +64,15 @@ def distances(queries: Array, points: Array, norm: Norm) -> Array:
     return lax.scan(include, zeros, (queries, points), unroll=min(len(points), 8))[0]
 
 
-def for_each_query(function: Callable[[Array], Array], queries: Array, points: int) -> Array:
-    """`function(block)`, which gives a number for each query by comparing it with all points."""
+def _for_each_query(function: Callable[[Array], Array], queries: Array, points: int) -> Array:
+    """`function(block)`, which compares queries with all points, and has the queries last."""
     count = queries.shape[1]
     blocks = math.ceil(count / max(_BLOCK_DISTANCES // points, _LEAST_BLOCK_ROWS))
     # Padded to equal blocks, so that `function` is compiled once.
     padded = jnp.pad(queries, ((0, 0), (0, -count % blocks)), "edge")
     stacked = padded.reshape(len(queries), blocks, -1).swapaxes(0, 1)
-    return lax.map(function, stacked).reshape(-1)[:count]
+    results = lax.map(function, stacked).swapaxes(0, 1)
+    return results.reshape(len(results), -1)[:, :count]
 
 
 def _count(chosen: Array, like: Array) -> Array:
@@ -52,7 +85,7 @@ def _widen(table: Array, radius: Array) -> list[Array]:
     return [_count((table > 0) & (table <= radius), table), beyond]
 
 
-def kth_distance(table: Array, k: int) -> Array:
+def _kth_distance(table: Array, k: int) -> Array:
     """Each row's k-th smallest entry above 0, with shape (queries, 1).
 
     For a small k, that many vectorised passes are several times faster than `lax.top_k`.
@@ -65,11 +98,6 @@ def kth_distance(table: Array, k: int) -> Array:
     return lax.fori_loop(0, k, step, jnp.zeros_like(table[:, :1]))
 
 
-def count_closer(table: Array, radius: Array) -> Array:
-    """How many of each row's entries are below the radius."""
-    return fused(_closer, table, radius)[0][:, 0]
-
-
 def _closer(table: Array, radius: Array) -> list[Array]:
     return [_count(table < radius, table)]
 
@@ -79,19 +107,24 @@ def _position(table: Array, radius: Array) -> list[Array]:
     return [jnp.max(jnp.where(table == radius, index, 0), -1, keepdims=True)]
 
 
-def log_kth_distance(queries: Array, points: Array, k: int) -> Array:
-    """The log of each query's Euclidean distance to the k-th nearest point that differs from it.
+def _kth_neighbors(k: int, *samples: Array) -> list[Array]:
+    norm: Norm = "max" if len(samples[0]) == 1 else "squared"  # The same order, with no underflow.
 
-    Only the search is quadratic. The distance is taken again from the pair that it found, so a
-    gradient stores one index a query.
-    """
-    held = lax.stop_gradient(points)
-    norm: Norm = "max" if len(points) == 1 else "squared"  # The same order, with no underflow.
+    def among(points: Array) -> Array:
+        def search(block: Array) -> Array:
+            table = _distances(block, points, norm)
+            return fused(_position, table, _kth_distance(table, k))[0].T
 
-    def search(block: Array) -> Array:
-        table = distances(block, held, norm)
-        return fused(_position, table, kth_distance(table, k))[0][:, 0].astype(jnp.int32)
+        return _for_each_query(search, samples[0], points.shape[1])
 
-    gap = queries - points[:, for_each_query(search, lax.stop_gradient(queries), held.shape[1])]
-    size = lax.stop_gradient(abs(gap).max(0))
-    return log(size) + log(jnp.sum((gap / size[None]) ** 2, 0)) / 2
+    return [jnp.concatenate([among(points) for points in samples])]
+
+
+def _marginal_counts(k: int, x: Array, y: Array) -> list[Array]:
+    def counts(block: Array) -> Array:
+        in_x = _distances(block[: len(x)], x, "max")
+        in_y = _distances(block[len(x) :], y, "max")
+        radius = _kth_distance(jnp.maximum(in_x, in_y), k)
+        return jnp.concatenate([fused(_closer, table, radius)[0].T for table in (in_x, in_y)])
+
+    return [_for_each_query(counts, jnp.concatenate([x, y]), x.shape[1])]
