@@ -42,6 +42,7 @@ class Case:
         gradient: Whether it is also timed with its gradient.
         renormalises: Whether divax renormalises Q, which adds a constant to a row's gradient.
         on_host: Whether `ours` returns NumPy arrays, and so cannot be jitted.
+        random: Whether the entrants draw different noise, so that only their moments agree.
         peers: The same in optax, distrax and torch.
         shape: The shape of the main input.
     """
@@ -56,6 +57,7 @@ class Case:
     gradient: bool = True
     renormalises: bool = False
     on_host: bool = False
+    random: bool = False
     peers: Mapping[str, Function] = field(default_factory=dict)
     shape: Shape = ()
 

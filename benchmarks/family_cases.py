@@ -144,8 +144,6 @@ class _Family(NamedTuple):
     entropy: Function | None = None
     kl: Function | None = None
     renyi: Function | None = None
-    log_prob: Function | None = None
-    sample: Function | None = None
     peers: tuple[str, ...] = ()
     draw_q: Draw | None = None
 
@@ -153,26 +151,18 @@ class _Family(NamedTuple):
 def _families() -> Iterator[_Family]:
     spreads, rates, shapes = _all(_real, _positive), _all(_positive), _all(_positive, _positive)
 
-    def shifted(noise: Function) -> Function:
-        return lambda key, loc, scale: loc + scale * noise(key, loc.shape)
-
-    normal = shifted(jax.random.normal)
-    yield _Family(dx.Normal, spreads, None, None, _normal_renyi, stats.norm.logpdf, normal)
+    yield _Family(dx.Normal, spreads, None, None, _normal_renyi)
     yield _Family(
         dx.LogNormal,
         spreads,
         lambda p: tb.normal_entropy(p) + p[0],
         tb.normal_kl,
-        log_prob=lambda x, *p: stats.norm.logpdf(jnp.log(x), *p) - jnp.log(x),
-        sample=lambda *x: jnp.exp(normal(*x)),
     )
     yield _Family(
         dx.TanhNormal,
         spreads,
         _tanh_entropy,
         tb.normal_kl,
-        log_prob=lambda x, *p: stats.norm.logpdf(jnp.arctanh(x), *p) - jnp.log1p(-x * x),
-        sample=lambda *x: jnp.tanh(normal(*x)),
     )
     yield _Family(
         dx.Gamma,
@@ -180,7 +170,6 @@ def _families() -> Iterator[_Family]:
         lambda p: p[0] - jnp.log(p[1]) + gammaln(p[0]) + (1 - p[0]) * digamma(p[0]),
         _gamma_kl,
         _by_normaliser(lambda a, rate: gammaln(a) - a * jnp.log(rate)),
-        lambda x, a, rate: stats.gamma.logpdf(x, a, scale=1 / rate),
         peers=("distrax", "numpyro"),
     )
     yield _Family(
@@ -189,8 +178,6 @@ def _families() -> Iterator[_Family]:
         lambda p: 1 - jnp.log(p[0]),
         lambda p, q: q[0] / p[0] - 1 - jnp.log(q[0] / p[0]),
         _by_normaliser(lambda rate: -jnp.log(rate)),
-        lambda x, rate: stats.expon.logpdf(x, scale=1 / rate),
-        lambda key, rate: jax.random.exponential(key, rate.shape) / rate,
     )
     yield _Family(
         dx.Poisson,
@@ -205,8 +192,6 @@ def _families() -> Iterator[_Family]:
         lambda p: 1 + jnp.log(2 * p[1]),
         _laplace_kl,
         _laplace_renyi,
-        stats.laplace.logpdf,
-        shifted(jax.random.laplace),
         ("distrax",),
     )
     yield _Family(
@@ -215,8 +200,6 @@ def _families() -> Iterator[_Family]:
         lambda p: jnp.log(p[1]) + 1 + np.euler_gamma,
         _gumbel_kl,
         None,
-        lambda x, loc, scale: (loc - x) / scale - jnp.exp((loc - x) / scale) - jnp.log(scale),
-        shifted(jax.random.gumbel),
         ("distrax",),
     )
     yield _Family(
@@ -225,8 +208,6 @@ def _families() -> Iterator[_Family]:
         lambda p: jnp.log(p[1] - p[0]),
         _uniform_kl,
         _uniform_renyi,
-        lambda x, low, high: stats.uniform.logpdf(x, low, high - low),
-        lambda key, low, high: jax.random.uniform(key, low.shape, minval=low, maxval=high),
         ("distrax",),
         _all(_between(-2, -1), _between(2, 3)),
     )
@@ -238,10 +219,9 @@ def _families() -> Iterator[_Family]:
         _by_normaliser(
             lambda x, y: _log_i0(jnp.hypot(x, y)), lambda u, a: (a * jnp.cos(u), a * jnp.sin(u))
         ),
-        lambda x, loc, a: a * jnp.cos(x - loc) - _log_i0(a) - math.log(2 * math.pi),
         peers=("distrax",),
     )
-    yield _Family(dx.Beta, shapes, renyi=_by_normaliser(betaln), log_prob=stats.beta.logpdf)
+    yield _Family(dx.Beta, shapes, renyi=_by_normaliser(betaln))
 
 
 def _peer(library: str, name: str, method: str) -> Function:
@@ -285,20 +265,6 @@ def _of_family(family: _Family) -> Iterator[Case]:
     if family.renyi:
         ours = _of(dx.renyi_divergence, form, ALPHA)
         yield _case(f"renyi_divergence of {name}", both, ours, family.renyi)
-    if log_prob := family.log_prob:
-        yield _case(
-            f"log_prob of {name}",
-            (_between(0.05, 0.95), draw),
-            lambda x, row, reduction: form(*row).log_prob(x),
-            lambda x, row: log_prob(x, *row),
-        )
-    if sample := family.sample:
-        yield _case(
-            f"sample of {name}",
-            (draw,),
-            lambda row, reduction: form(*row).sample(jax.random.key(0)),
-            lambda row: sample(jax.random.key(0), *row),
-        )
 
 
 def _elementwise() -> Iterator[Case]:
@@ -403,6 +369,208 @@ def _of_vectors() -> Iterator[Case]:
     )
 
 
+class _Density(NamedTuple):
+    """A family's textbook `log_prob(x, *row)` and `sample(key, *row)`.
+
+    Attributes:
+        in_distrax: Takes that module and the row, and builds the distribution.
+        same_noise: Whether all the entrants turn a key into the same samples.
+        of_samples: What is computed from them, if their mean has no gradient.
+    """
+
+    name: str
+    form: Function
+    draw: Draw
+    log_prob: Function
+    sample: Function
+    in_distrax: Function | None = None
+    values: Draw = _between(0.05, 0.95)
+    same_noise: bool = True
+    of_samples: Function = lambda x: x
+
+
+def _shifted(noise: Function) -> Function:
+    return lambda key, loc, scale: loc + scale * noise(key, loc.shape)
+
+
+def _best_fisher(key: Array, loc: Array, a: Array) -> Array:
+    """Best and Fisher's sampler of the von Mises distribution."""
+    tau = 1 + jnp.sqrt(1 + 4 * a * a)
+    rho = (tau - jnp.sqrt(2 * tau)) / (2 * a)
+    r = (1 + rho * rho) / (2 * rho)
+
+    def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, first, second = jax.random.split(state[0], 3)
+        u = jax.random.uniform(first, a.shape, minval=-1)
+        z = jnp.cos(jnp.pi * u)
+        f = jnp.clip((1 + r * z) / (r + z), -1, 1)
+        c = a * (r - f)
+        accepted = jax.random.uniform(second, a.shape) < c * jnp.exp(1 - c)
+        return key, jnp.where(jnp.isnan(state[1]) & accepted, jnp.copysign(f + 2, u), state[1])
+
+    start = key, jnp.full_like(a, jnp.nan)
+    signed = jax.lax.while_loop(lambda state: jnp.isnan(state[1]).any(), propose, start)[1]
+    return (loc + jnp.sign(signed) * jnp.arccos(abs(signed) - 2) + jnp.pi) % (2 * jnp.pi) - jnp.pi
+
+
+def _scalar_densities() -> Iterator[_Density]:
+    spreads = _all(_real, _positive)
+    shapes = _all(_positive, _positive)
+    normal = _shifted(jax.random.normal)
+
+    def named(form: Any, draw: Draw, *lines: Function, **more: Any) -> _Density:
+        """For a class that distrax has under the same name."""
+        name = form.__name__
+        return _Density(name, form, draw, *lines, lambda d, *row: getattr(d, name)(*row), **more)
+
+    yield named(dx.Normal, spreads, stats.norm.logpdf, normal)
+    yield _Density(
+        "Normal by log_scale",
+        lambda loc, x: dx.Normal(loc, log_scale=x),
+        _all(_real, _narrow),
+        lambda x, loc, s: -(((x - loc) * jnp.exp(-s)) ** 2) / 2 - s - math.log(2 * math.pi) / 2,
+        lambda key, loc, s: normal(key, loc, jnp.exp(s)),
+        lambda d, *row: d.LogStddevNormal(*row),
+    )
+    yield _Density(
+        "LogNormal",
+        dx.LogNormal,
+        spreads,
+        lambda x, *p: stats.norm.logpdf(jnp.log(x), *p) - jnp.log(x),
+        lambda *x: jnp.exp(normal(*x)),
+        lambda d, *row: d.Transformed(d.Normal(*row), d.Lambda(jnp.exp, jnp.log)),
+    )
+    yield _Density(
+        "TanhNormal",
+        dx.TanhNormal,
+        spreads,
+        lambda x, *p: stats.norm.logpdf(jnp.arctanh(x), *p) - jnp.log1p(-x * x),
+        lambda *x: jnp.tanh(normal(*x)),
+        lambda d, *row: d.Transformed(d.Normal(*row), d.Tanh()),
+    )
+    yield named(
+        dx.Laplace, spreads, stats.laplace.logpdf, _shifted(jax.random.laplace), same_noise=False
+    )
+    yield named(
+        dx.Gumbel,
+        _all(_real, _near_one),
+        lambda x, loc, scale: (loc - x) / scale - jnp.exp((loc - x) / scale) - jnp.log(scale),
+        _shifted(jax.random.gumbel),
+    )
+    yield named(
+        dx.Uniform,
+        _all(_between(-1, 0), _between(1, 2)),
+        lambda x, low, high: stats.uniform.logpdf(x, low, high - low),
+        lambda key, low, high: jax.random.uniform(key, low.shape, minval=low, maxval=high),
+    )
+    yield _Density(
+        "Exponential",
+        dx.Exponential,
+        _all(_positive),
+        lambda x, rate: stats.expon.logpdf(x, scale=1 / rate),
+        lambda key, rate: jax.random.exponential(key, rate.shape) / rate,
+    )
+    yield named(
+        dx.Gamma,
+        shapes,
+        lambda x, a, rate: stats.gamma.logpdf(x, a, scale=1 / rate),
+        lambda key, a, rate: jax.random.gamma(key, a) / rate,
+        same_noise=False,
+    )
+    yield named(dx.Beta, shapes, stats.beta.logpdf, jax.random.beta, same_noise=False)
+    yield named(
+        dx.VonMises,
+        spreads,
+        lambda x, loc, a: a * jnp.cos(x - loc) - _log_i0(a) - math.log(2 * math.pi),
+        _best_fisher,
+        same_noise=False,
+    )
+    yield _Density(
+        "Poisson",
+        dx.Poisson,
+        _all(_between(0.5, 20)),
+        stats.poisson.logpmf,
+        jax.random.poisson,
+        values=lambda rng, shape: rng.poisson(8, shape).astype(np.int32),
+        same_noise=False,
+    )
+    yield _Density(
+        "Bernoulli",
+        lambda z: dx.Bernoulli(logits=z),
+        _all(_real),
+        lambda x, z: -jax.nn.softplus(jnp.where(x == 1, -z, z)),
+        lambda key, z: jax.random.bernoulli(key, jax.nn.sigmoid(z)).astype(jnp.int32),
+        lambda d, z: d.Bernoulli(z),
+        values=lambda rng, shape: rng.integers(0, 2, shape, np.int32),
+        same_noise=False,
+    )
+
+
+def _vector_densities() -> Iterator[_Density]:
+    def gaussian(x: Array, loc: Array, factor: Array) -> Array:
+        z = solve_triangular(factor, (x - loc).T, lower=True)
+        return stats.norm.logpdf(z).sum(0) - jnp.log(jnp.diag(factor)).sum()
+
+    yield _Density(
+        "Dirichlet",
+        dx.Dirichlet,
+        _all(_positive),
+        lambda x, a: ((a - 1) * jnp.log(x) - gammaln(a)).sum(-1) + gammaln(a.sum(-1)),
+        jax.random.dirichlet,
+        lambda d, a: d.Dirichlet(a),
+        values=lambda rng, shape: np.float32(rng.dirichlet([2] * shape[-1], shape[:-1])),
+        same_noise=False,
+        of_samples=jnp.square,
+    )
+    yield _Density(
+        "MultivariateNormal with one factor",
+        _gaussian,
+        lambda rng, shape: (_real(rng, shape), _factor(rng, shape[-1:])),
+        lambda x, loc, factor: gaussian(x, loc, jnp.tril(factor)),
+        lambda key, loc, factor: loc + jax.random.normal(key, loc.shape) @ jnp.tril(factor).T,
+        lambda d, *row: d.MultivariateNormalTri(*row),
+        values=_real,
+    )
+    yield _Density(
+        "Independent",
+        lambda *row: dx.Independent(dx.Normal(*row)),
+        _all(_real, _positive),
+        lambda x, *row: stats.norm.logpdf(x, *row).sum(-1),
+        _shifted(jax.random.normal),
+        lambda d, *row: d.MultivariateNormalDiag(*row),
+    )
+
+
+def _of_density(density: _Density) -> Iterator[Case]:
+    def theirs(row: Row) -> Any:
+        return density.in_distrax(importlib.import_module("distrax"), *row)
+
+    def peers(line: Function) -> dict[str, Function]:
+        return {"distrax": line} if density.in_distrax else {}
+
+    yield Case(
+        f"log_prob of {density.name}",
+        (density.values, density.draw),
+        lambda x, row, reduction: density.form(*row).log_prob(x),
+        lambda x, row: density.log_prob(x, *row),
+        peers=peers(lambda x, row: theirs(row).log_prob(x)),
+    )
+    yield Case(
+        f"sample of {density.name}",
+        (density.draw,),
+        lambda row, reduction: density.of_samples(density.form(*row).sample(jax.random.key(0))),
+        lambda row: density.of_samples(density.sample(jax.random.key(0), *row)),
+        gradient=density.name not in ("VonMises", "Poisson", "Bernoulli"),
+        random=not density.same_noise,
+        peers=peers(lambda row: density.of_samples(theirs(row).sample(seed=jax.random.key(0)))),
+    )
+
+
+def _of_densities(densities: Iterator[_Density]) -> Iterator[Case]:
+    for density in densities:
+        yield from _of_density(density)
+
+
 def _of_logits() -> Iterator[Case]:
     def case(name: str, ours: Function, line: Callable[[Array, Array], Array], **more: Any) -> Case:
         return Case(
@@ -456,6 +624,8 @@ def family_cases(rng: np.random.Generator, elements: float) -> Iterator[Case]:
         (_of_vectors(), lambda: rows_of(short())),
         (_of_logits(), lambda: rows_of(int(rng.integers(300, 3000)))),
         ([gaussians], matrices),
+        (_of_densities(_scalar_densities()), lambda: rows_of(1, 0.5)[:1]),
+        (_of_densities(_vector_densities()), lambda: rows_of(short(), 0.5)),
     ):
         for case in cases:
             yield replace(case, shape=SMALL)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import divax as dx
 from tests.families.textbook import FAMILIES, over_the_whole_range
@@ -96,6 +96,17 @@ def log_mean(a):
     return special.digamma(a) - special.digamma(a + 2)
 
 
+def beta_from_tanh_normal(b):
+    """KL(Beta(1, b) ‖ TanhNormal(5, 15)). Under P, y = -log(1 - x) is exponential with rate b."""
+
+    def log_q(y):
+        log_up = np.log(2 - np.exp(-y))
+        return stats.norm(5, 15).logpdf((log_up + y) / 2) - (log_up - y)
+
+    mean = integrate.quad(lambda e: np.exp(-e) * log_q(e / b), 0, 60, points=[b, 1])[0]
+    return -stats.beta(1, b).entropy() - mean
+
+
 # For each pair: P as a function of one number, Q, that number, and KL as a function of it.
 PAIRS = {
     "Gamma and LogNormal": (
@@ -116,6 +127,18 @@ PAIRS = {
         lambda a: (
             0.98 * log_mean(a) + a / (a + 2) + special.gammaln(0.02) - stats.beta(a, 2).entropy()
         ),
+    ),
+    "Beta and TanhNormal": (
+        lambda b: dx.Beta(1.0, b),
+        dx.TanhNormal(5.0, 15.0),
+        0.02,
+        beta_from_tanh_normal,
+    ),
+    "TanhNormal and Uniform": (
+        lambda loc: dx.TanhNormal(loc, 1.0),
+        dx.Uniform(-1.0, 1.0),
+        20.0,
+        lambda loc: 2 * loc - np.log(2) - stats.norm.entropy(),
     ),
     "mixtures of Gammas": (
         lambda a: twice(dx.Gamma, a, 1.0),
@@ -159,7 +182,7 @@ def test_across_families_and_through_composites(name):
     )
     (value, error), slope = jax.jit(kl)(x)
     assert abs(value - exact(x)) < 5 * error < 0.2
-    step = 1e-6 * x
+    step = 1e-4 * x
     assert_allclose(slope, (exact(x + step) - exact(x - step)) / (2 * step), rtol=0.1)
 
 

@@ -313,3 +313,21 @@ def test_a_product_draws_its_parts_independently():
     assert abs((draws[0] == draws[1]).mean() - 0.5) < 0.04
     for x in (draws, jnp.stack(draws, -1)):
         assert_allclose(policy.log_prob(x), -np.log(16), rtol=1e-6)
+
+
+def test_a_subclass_cannot_replace_only_the_public_method():
+    with pytest.raises(TypeError, match="Name it _log_prob"):
+        type("Doubled", (dx.Normal,), {"log_prob": lambda self, x: 2 * x})
+
+
+@slow
+@pytest.mark.parametrize("name", ["Normal by log_scale", "Gamma", "Poisson", "TanhNormal"])
+def test_mixed_precision(name):
+    make, rows = FAMILIES[name].make, np.float32([[1.5, 0.75], [0.5, 2]])
+    x = make(rows).sample(KEY)
+    expected = make(rows).log_prob(x)
+    with jax.enable_x64(True):
+        for dtype, result in [(jnp.bfloat16, "float32"), ("float32",) * 2, ("float64",) * 2]:
+            form = make(jnp.asarray(rows, dtype))
+            assert form.log_prob(x).dtype == form.sample_and_log_prob(KEY)[1].dtype == result
+            assert_allclose(form.log_prob(x), expected, rtol=1e-5)

@@ -83,6 +83,11 @@ class Family(Form):
         super().__init_subclass__()
         if "constraints" in vars(cls):
             cls.event_ranks = {name: each.event_rank for name, each in cls.constraints.items()}
+        if overridden := sorted(vars(cls).keys() & {"log_prob", "sample"}):
+            raise TypeError(
+                f"{cls.__name__} defines {overridden[0]}, which sample_and_log_prob and the Monte "
+                f"Carlo estimators would pass by. Name it _{overridden[0]}."
+            )
         if "_charts" not in vars(cls) and vars(cls).keys() & {"_log_prob", "_sample"}:
             cls._charts = ()  # It is another distribution than the one it inherits from.
         for name in ("cross_entropy", "kl_divergence", "renyi_divergence"):

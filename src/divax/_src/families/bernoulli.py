@@ -138,7 +138,9 @@ def _chance_gap(p: _Side, q: _Side) -> Array:
     gap, rare = _gap(p, q), ~p.leans_yes()
     near = q.chance(True) * p.chance(False) * (gap - gap * gap * exp_remainder(-gap, 0.125))
     far = q.chance(rare) - p.chance(rare)
-    return jnp.where(abs(gap) < 0.125, near, jnp.where(rare, far, -far))
+    far = jnp.where(rare, far, -far)
+    # Hard labels are tested first, so that the CPU kernel skips their gap.
+    return jnp.where(p.allows(True) & p.allows(False), jnp.where(abs(gap) < 0.125, near, far), far)
 
 
 def _if_uncertain(slope: Array, *sides: _Side) -> Array:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,6 +21,7 @@ from divax._src.core.problems import Problem
 from divax._src.families import normal
 from divax._src.families.base import Family
 from divax._src.families.dispatch import register_view
+from divax._src.families.noise import standard_normal
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order, skewed
 from divax._src.families.scales import scale_renyi
@@ -159,7 +159,7 @@ class MultivariateNormal(Family):
 
     def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
         factor = self.factor
-        z = jax.random.normal(key, shape + self.event_shape, self.loc.dtype)
+        z = standard_normal(key, shape + self.event_shape, self.loc.dtype)
         return Point(self.loc, matmul(factor, z[..., None])[..., 0]), _standard_score(factor, z)
 
     def _mode(self) -> Array:

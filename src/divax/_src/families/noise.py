@@ -25,6 +25,15 @@ def open_uniform(key: Array, shape: Shape, dtype: np.dtype) -> Array:
     return jax.random.uniform(key, shape, dtype) + float(jnp.finfo(dtype).eps) / 2
 
 
+def standard_normal(key: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """`jax.random.normal`, stored once.
+
+    Without the barrier, XLA on CPU stores several of its intermediate arrays, and finishes the
+    work again for each reader: the sample, its density and their gradients.
+    """
+    return lax.optimization_barrier(jax.random.normal(key, shape, dtype))
+
+
 def by_rejection(
     key: Array, propose: Callable[[Array], tuple[Array, Array]], wanted: Array | bool = True
 ) -> Array:
@@ -69,7 +78,7 @@ def _marsaglia_tsang(key: Array, a: Array, shape: Shape) -> Array:
 
     def propose(key: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
-        z = jax.random.normal(first, shape, a.dtype)
+        z = standard_normal(first, shape, a.dtype)
         step = z * lax.rsqrt(d) / 3
         w = 3 * log1p(step)
         log_chance = z * (z / 2) - d * exp_excess(w, factor=1)

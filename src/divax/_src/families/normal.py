@@ -9,7 +9,6 @@ import math
 from dataclasses import replace
 from typing import ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +17,7 @@ from divax._src.core.constraints import POSITIVE, REAL
 from divax._src.core.form import Numbers, working_dtype
 from divax._src.core.layout import Shape
 from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.noise import standard_normal
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order
 from divax._src.families.scales import blended_mean, exp_excess, log_times, scale_renyi, times_exp
@@ -162,8 +162,7 @@ class Gaussian(Family):
 
     def _standard_score(self, z: Array) -> Array:
         """The normal's log-density at `z` standard deviations from its mean."""
-        log_sigma = self.log_sigma if self.scale is None else _log_once(self.scale)
-        return -z * (z / 2) - log_sigma - math.log(_ROOT_2_PI)
+        return -z * (z / 2) - self._log_sigma_times(_ROOT_2_PI)
 
     def _score(self, point: Point) -> Array:
         if point.offset is None or point.log_unit is None:
@@ -173,10 +172,11 @@ class Gaussian(Family):
         return self._standard_score(self.over_sigma(point.anchor - self.loc) + noise)
 
     def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
-        z = jax.random.normal(key, shape, self.loc.dtype)
+        z = standard_normal(key, shape, self.loc.dtype)
         if self.scale is None:
             return Point(self.loc, z, self.log_sigma, self._image), self._standard_score(z)
-        return Point(self.loc, self.scale * z, chart=self._image), self._standard_score(z)
+        scores = -z * (z / 2) - _log_once(self.scale) - math.log(_ROOT_2_PI)
+        return Point(self.loc, self.scale * z, chart=self._image), scores
 
 
 def log_sigma_ratio(p: Gaussian, q: Gaussian) -> Array:

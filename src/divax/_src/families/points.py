@@ -30,7 +30,6 @@ from divax._src.families.scales import times_exp
 from divax._src.numerics.angles import wrapped
 from divax._src.numerics.double_word import two_sum
 from divax._src.numerics.logarithms import log, log1p
-from divax._src.numerics.series import finite_exp
 
 
 class Chart(enum.Enum):
@@ -113,9 +112,8 @@ class Point:
         if self.chart is Chart.TANH:
             return _tanh(self.coordinate)
         u, lost = self._parts()
-        info = jnp.finfo(u.dtype)
         if self.chart is Chart.LOG:
-            return jnp.maximum(finite_exp(u) * (1 + lost), info.tiny)
+            return _exp(u, lost)
         if self.chart is Chart.LOGIT:
             odds = jnp.exp(-_size(u)) * (1 + jnp.where(u < 0, lost, -lost))
             rarer = odds / (1 + odds)
@@ -123,7 +121,7 @@ class Point:
         else:
             weights = jnp.exp((u - lax.stop_gradient(u.max(-1, keepdims=True))) + lost)
             x = weights / weights.sum(-1, keepdims=True)
-        return jnp.clip(x, info.tiny, 1 - info.epsneg)
+        return jnp.clip(x, jnp.finfo(x.dtype).tiny, 1 - jnp.finfo(x.dtype).epsneg)
 
     def log_slope(self, event_rank: int) -> Array | float:
         """The term log |dx/du|, for events that are the last `event_rank` axes."""
@@ -182,12 +180,28 @@ def tanh_edge(dtype: np.dtype) -> float:
     return 8.0 if dtype == jnp.float32 else math.log(4 / float(jnp.finfo(dtype).epsneg) - 1) / 2
 
 
+@jax.custom_jvp
+def _exp(u: Array, lost: Array) -> Array:
+    return jnp.clip(jnp.exp(u) * (1 + lost), jnp.finfo(u.dtype).tiny, jnp.finfo(u.dtype).max)
+
+
+@_exp.defjvp
+def _exp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x = _exp(*primals)
+    return x, jnp.where(x < jnp.finfo(x.dtype).max, x, 0) * tangents[0]
+
+
+@jax.custom_jvp
 def _tanh(u: Array) -> Array:
     """Near ±1, XLA's tanh is several floats off, which is a large error in 1 - |x|."""
     size = _size(u)
     decayed = jnp.exp(-2 * size)
     far = jnp.where(size > tanh_edge(u.dtype), 1, 1 - 2 * decayed / (1 + decayed))
     return jnp.where(size < 1, jnp.tanh(u), jnp.where(u < 0, -far, far))
+
+
+# From the result, so that the backward pass keeps one array.
+_tanh.defjvps(lambda tangent, x, u: tangent * ((1 - x) * (1 + x)))
 
 
 def is_point(x: Any) -> bool:

@@ -15,7 +15,7 @@ from divax._src.core.constraints import REAL
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families.base import NOT_NEGATIVE, Family, cross_entropy_from
-from divax._src.families.noise import by_rejection
+from divax._src.families.noise import by_rejection, open_uniform
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting, finite_order
 from divax._src.numerics.angles import wrapped
@@ -24,19 +24,24 @@ from divax._src.numerics.double_word import horner, two_sum
 from divax._src.numerics.series import quotient, with_value
 
 
+def _taylor(x: Array, first: int) -> Array:
+    terms = range(8 if x.dtype == jnp.float32 else 12)
+    return horner(x * x, [(-1) ** k / math.factorial(2 * k + first) for k in terms])
+
+
+def _sine(x: Array) -> Array:
+    """The sine for |x| <= π/2, as a polynomial, which both XLA and the CPU kernel vectorise."""
+    return x * _taylor(x, 1)
+
+
 def _half_angle(start: Array, end: Array, offset: Array | None = None) -> tuple[Array, Array]:
     """The sine and cosine of half of the shorter turn from `start` to `end + offset`.
 
     The difference is kept in two floats, or across ±π its rounding would show.
     """
-    terms = 8 if end.dtype == jnp.float32 else 12
     lost = two_sum(*lax.stop_gradient((end, -start))).lo
     half = wrapped(end - start, lost if offset is None else lost + offset) / 2
-    sinc, cosine = (
-        horner(half * half, [(-1) ** k / math.factorial(2 * k + n) for k in range(terms)])
-        for n in (1, 0)
-    )
-    return half * sinc, cosine
+    return _sine(half), _taylor(half, 0)
 
 
 def _entropy_at(a: Array, b: Array) -> Array:
@@ -134,7 +139,9 @@ class VonMises(Family):
 
         def propose(key: Array) -> tuple[Array, Array]:
             first, second = jax.random.split(key)
-            tangent = width * jax.random.cauchy(first, shape, a.dtype)  # That of half the angle.
+            u = open_uniform(first, shape, a.dtype) - 0.5
+            # That of half the angle: width · tan(π u), which is Cauchy's distribution.
+            tangent = width * _sine(math.pi * u) / _sine(math.pi * (0.5 - abs(u)))
             c = floor + 2 * (a * (tangent**2 / (1 + tangent**2)))
             return tangent, jax.random.uniform(second, shape, a.dtype) >= c * jnp.exp(1 - c)
 
