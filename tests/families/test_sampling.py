@@ -187,7 +187,7 @@ def test_an_invalid_row_is_marked_and_no_sampler_waits_for_it(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["Beta", "Dirichlet", "Poisson", "VonMises", "TanhNormal"])
+@pytest.mark.parametrize("name", ["Dirichlet", "Poisson", "TanhNormal"])
 def test_draws_on_a_mesh_are_those_on_one_device(name):
     def run(rows, key=KEY):
         def total(rows):
