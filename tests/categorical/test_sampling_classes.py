@@ -106,3 +106,48 @@ def test_log_prob_of_counts_keeps_its_digits():
     assert_allclose(dx.Counts([2**30, 1, 2]).log_prob(0), np.log1p(-3 / (2**30 + 3)), rtol=1e-5)
     slope = jax.grad(lambda x: dx.Counts(x).log_prob(0))(jnp.array([1e9, 1.0, 0.0]))
     assert_allclose(slope, [1e-18, -1e-9, -1e-9], rtol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("form", [dx.Logits, lambda z, t: dx.LinearLogits(z, jnp.eye(6), None, t)])
+@pytest.mark.parametrize("x", [np.array([0, 5, 2, 2]), np.array([[0, 5, 2, 2]] * 2)])
+def test_log_prob_to_second_order_for_one_class_a_row_and_for_several(form, x):
+    def textbook(z, temperature):
+        return jax.nn.log_softmax(z / temperature)[np.broadcast_to(np.arange(4), x.shape), x]
+
+    def derivatives(log_prob):
+        def total(*arguments):
+            return log_prob(*arguments).sum()
+
+        return log_prob(Z, 2.0), jax.grad(total, (0, 1))(Z, 2.0), jax.hessian(total)(Z, 2.0)
+
+    ours = derivatives(lambda z, temperature: form(z, temperature).log_prob(x))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), ours, derivatives(textbook))
+
+
+@slow
+@pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min])
+def test_log_prob_with_masks_ties_and_invalid_rows(mask):
+    @jax.jit
+    @jax.vmap
+    def both(z, x):
+        return jax.value_and_grad(lambda *a: dx.Logits(*a).log_prob(x), (0, 1))(z, 0.5)
+
+    z = np.float32([[1, 1, 0, mask]] * 3 + [[0, np.nan, 0, 0], [0, np.inf, 0, 0]])
+    value, (in_z, in_temperature) = both(z, np.array([1, 2, 3, 0, 0]))
+    probs = special.softmax([2, 2, 0, -np.inf])
+    assert_allclose(value[:2], np.log(probs[1:3]), rtol=1e-6)
+    assert_allclose(in_z[:2], 2 * (np.eye(4)[1:3] - probs), atol=1e-6)
+    assert_allclose(in_temperature[:2], -4 * (np.array([1, 0]) - probs[:2].sum()), rtol=1e-5)
+    assert value[2] < -1e38
+    assert np.isfinite(in_z[2]).all()
+    assert np.isnan([*value[3:], *in_z[3:, 0]]).all()
+
+
+@slow
+def test_many_classes_of_one_row_store_no_table_in_the_gradient():
+    def total(z, x):
+        return jax.vmap(dx.Logits(z).log_prob)(x).sum()
+
+    compiled = jax.jit(jax.grad(total)).lower(jnp.zeros(50_257), jnp.zeros(10_000, int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * 2**20

@@ -6,24 +6,27 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
+from divax._src.backends.fusion import fused
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import Labels, as_int32
-from divax._src.categorical.logits import Logits
+from divax._src.categorical.logits import LogitRows, Logits
 from divax._src.categorical.materialize import materialize
 from divax._src.categorical.pairing import layout_of, log_probabilities
-from divax._src.categorical.side import Side
+from divax._src.categorical.side import Rows, Side
 from divax._src.categorical.tangents import differentiable_view
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.debugging import explain
 from divax._src.core.form import Numbers, real_array
-from divax._src.core.layout import Features, Shape, broadcast_samples, with_rank
+from divax._src.core.layout import Features, Layout, Shape, broadcast_samples, with_rank
 from divax._src.core.precision import at_most, in_host_precision, read_once
 from divax._src.core.problems import Problem, not_advising
 from divax._src.core.sharding import on_shards, pick, whole_rows
+from divax._src.numerics.logarithms import log, log1p
 
 
 def log_prob(form: Categorical, x: Numbers) -> Array:
@@ -74,27 +77,67 @@ def smoothed_beside(p: Labels, q: Categorical) -> Logits:
     return Logits(poison(jnp.where(side.support, side.log_weight, -jnp.inf), side.valid))
 
 
+def _rows(*forms: Categorical) -> tuple[tuple[Rows, ...], Layout]:
+    forms = read_once(forms)
+    layout = layout_of(dict(zip(("the distribution", "q"), forms, strict=False)), axis=-1)
+    encoded = tuple(form.rows(layout) for form in at_most(forms, layout.dtype))
+    return materialize(encoded, None, layout.class_axis, layout.dtype)[0], layout
+
+
 def _side(*forms: Categorical) -> Side:
     """The view of the first form."""
-    forms = read_once(forms)
-    layout = layout_of(dict(zip("pq", forms, strict=False)), axis=-1)
-    encoded = tuple(form.rows(layout) for form in at_most(forms, layout.dtype))
-    rows, axis = materialize(encoded, None, ClassAxis(layout.classes), layout.dtype)
-    return differentiable_view(rows, None, axis, layout.dtype).sides[0]
+    rows, layout = _rows(*forms)
+    return differentiable_view(rows, None, layout.class_axis, layout.dtype).sides[0]
 
 
 @jax.jit
 def _log_prob(form: Categorical, x: Array) -> tuple[Array, Array]:
     check_lists_every_class(form)
-    table = log_probabilities(form)
-    rank = len(broadcast_samples(x.shape, table.shape[:-1]))
+    (rows,), layout = _rows(form)
+    rank = len(broadcast_samples(x.shape, layout.batch))
     index = with_rank(as_int32(x), rank)
-    is_class = (index >= 0) & (index < table.shape[-1])
+    is_class = (index >= 0) & (index < layout.classes)
     if jnp.issubdtype(x.dtype, jnp.floating):
         is_class &= with_rank(x == jnp.floor(x), rank)
-    index = index.clip(0, table.shape[-1] - 1)[..., None]
-    value = pick(with_rank(table, rank + 1), index, ClassAxis(table.shape[-1]))
+    index = index.clip(0, layout.classes - 1)[..., None]
+    if isinstance(rows, LogitRows):
+        rows = jax.tree.map(lambda x: with_rank(x, rank + 1), rows)
+        value = _log_prob_of_logits(rows, index, layout.class_axis, layout.dtype)
+    else:
+        value = pick(with_rank(log_probabilities(form), rank + 1), index, layout.class_axis)
     return value[..., 0] - jnp.where(is_class, 0, jnp.inf), jnp.isnan(value).any()
+
+
+def _log_prob_of_logits(rows: LogitRows, index: Array, axis: ClassAxis, dtype: np.dtype) -> Array:
+    """Stores no table, and reads each row once however many classes are asked of it.
+
+    With ℓ = (logit - top) / T, log p = ℓ - log Σ exp ℓ. For the likeliest class, its value and its
+    gradient would cancel. So the sum is split into that class's term and the rest, and there
+    log p = -log1p(rest / term).
+    """
+    top, at_top, rest = fused(functools.partial(_sums_of_logits, axis, dtype), rows)
+    picked = LogitRows(pick(rows.logits(dtype), index, axis), rows.temperature)
+    support, log_weight = _log_weight(picked, top, axis)
+    is_likeliest = (log_weight == 0) & (at_top == 1)
+    value = jnp.where(is_likeliest, -log1p(rest / at_top), log_weight - log(at_top + rest))
+    valid = rows.valid(top, rest, axis) & ~jnp.isnan(rest)
+    return poison(jnp.where(support, value, -jnp.inf), valid)
+
+
+def _sums_of_logits(axis: ClassAxis, dtype: np.dtype, rows: LogitRows) -> list[Array]:
+    """The largest logit, and Σ exp ℓ over the classes that have it and over the rest."""
+    top = rows.top(axis, dtype)
+    support, log_weight = _log_weight(rows, top, axis)
+    weight = jnp.where(support, jnp.exp(log_weight), 0)
+    is_top = log_weight == 0
+    return [top, *axis.sum_both(jnp.where(is_top, weight, 0), jnp.where(is_top, 0, weight))]
+
+
+def _log_weight(rows: LogitRows, top: Array, axis: ClassAxis) -> tuple[Array, Array]:
+    """The support, and ℓ. That is 0 off the support, where `-inf` would give T a NaN gradient."""
+    support = rows.support(top, axis) | (top == jnp.inf)  # An invalid row keeps its NaN gradient.
+    finite = LogitRows(jnp.where(support, rows.logits(top.dtype), top), rows.temperature)
+    return support, finite.log_weight(lax.stop_gradient(top), axis)
 
 
 @jax.jit
