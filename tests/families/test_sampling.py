@@ -110,6 +110,8 @@ def test_vector_events():
         x = x[:5] / x[:5].sum(-1, keepdims=True)
         assert_allclose(form.log_prob(x), [theirs.logpdf(each) for each in x], rtol=1e-4)
     assert dx.Dirichlet(a).log_prob([0.5, 0.5, 0.5]) == -inf
+    far = dx.MultivariateNormal([0, 0], scale_tril=np.eye(2)).log_prob([[inf, 0], [nan, 0]])
+    assert_array_equal(far, [-inf, nan])
 
 
 @slow
@@ -152,6 +154,18 @@ def test_gamma_samples_and_their_slopes_at_any_concentration():
             change = stats.gamma(each + step).cdf(some) - stats.gamma(each - step).cdf(some)
             assert_allclose(slopes[:200, column], -change / (2 * step) / truth.pdf(some), 2e-5)
     assert_allclose(slopes.mean(0), 1, atol=0.05)
+
+
+@slow
+def test_gamma_samples_have_unbiased_second_derivatives():
+    """E log x is ψ(a)."""
+    a = np.float32([0.5, 2, 50])
+
+    def slope(function):
+        return lambda a: jax.jvp(function, (a,), (jnp.ones_like(a),))[1]
+
+    curvature = slope(slope(lambda a: jnp.log(dx.Gamma(a, 1.0).sample(KEY, 50_000)).mean(0)))
+    assert_allclose(jax.jit(curvature)(a), special.polygamma(2, a), rtol=0.02)
 
 
 @slow

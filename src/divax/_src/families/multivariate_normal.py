@@ -155,7 +155,8 @@ class MultivariateNormal(Family):
 
     def _score(self, point: Point) -> Array:
         factor = self.factor
-        return _standard_score(factor, solve(factor, point.minus(self.loc)[..., None])[..., 0])
+        value = _standard_score(factor, solve(factor, point.minus(self.loc)[..., None])[..., 0])
+        return jnp.where(jnp.isnan(value), -jnp.inf, value)  # The solve has met an infinity.
 
     def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
         factor = self.factor

@@ -110,6 +110,7 @@ def _velocity_series(degree: int = 14) -> list[list[float]]:
 
 
 def _velocity(t: Array, a: Array) -> Slopes:
+    t = _moving_with(t, a)  # For higher derivatives.
     large = a >= _LARGE
     terms: list[Any] = [horner(t, coefficients) for coefficients in _velocity_series()]
     far = horner(1 / a, terms) / a
