@@ -242,7 +242,7 @@ def test_dirichlet_accuracy(form):
     truths = oracle.rounded([exact_dirichlet_slopes(*pair) for pair in pairs])[covered]
     actual = [slopes[0][0], slopes[1][0], slopes[2][0], slopes[1][1], slopes[2][1]]
     for slope, index in zip(actual, (0, 1, 2, 3, 3), strict=True):
-        assert oracle.gradient_error(slope[covered], truths[:, index]) < 1e-3
+        assert oracle.gradient_error(slope[covered], truths[:, index]) < 1e-4
 
 
 def test_beta_cross_entropy_against_the_uniform_is_zero():
