@@ -16,7 +16,9 @@ def _tree(points: np.ndarray) -> tuple[Any, np.ndarray]:
     from scipy.spatial import KDTree  # Importing divax does not wait for it.
 
     (numbers,) = np.isfinite(points[0]).nonzero()
-    return KDTree(points.T[numbers], leafsize=16), numbers
+    # Splits are at midpoints. A median that many points share, as labels do, is moved up by one
+    # float. At 0 that is subnormal, which XLA's threads flush, and SciPy then recurses without end.
+    return KDTree(points.T[numbers], leafsize=16, balanced_tree=False), numbers
 
 
 def _workers(queries: np.ndarray) -> int:
