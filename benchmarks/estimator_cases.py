@@ -12,13 +12,15 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma, logsumexp
 from jax.scipy.stats import norm
+from scipy import special
+from scipy.spatial import KDTree
 
 import divax as dx
 from benchmarks import textbook as tb
-from benchmarks.cases import ELEMENTWISE_FLOOR, Case, Shape
+from benchmarks.cases import ELEMENTWISE_FLOOR, Case, Draw, Shape
 from benchmarks.race import installed
 
-K, SAMPLES, CLASSES = 3, 32, 50
+K, SAMPLES, CLASSES, MEMBERS = 3, 32, 50, 4
 Parameters = tuple[Array, Array, Array]
 
 
@@ -55,7 +57,8 @@ def _knn_entropy(x: Array) -> Array:
 
 
 def _knn_kl(y: Array, x: Array) -> Array:
-    x, y = (z / x.std(0, keepdims=True) for z in (x, y))
+    unit = jnp.concatenate([x, y]).std(0, keepdims=True)
+    x, y = x / unit, y / unit
     log_ratio = _log_radius(x, y, K) - _log_radius(x, x, K + 1)
     return x.shape[1] * log_ratio.mean() + math.log(len(y) / (len(x) - 1))
 
@@ -85,6 +88,54 @@ def _from_neighbors() -> Iterator[Case]:
     )
 
 
+def _tree_entropy(x: np.ndarray) -> np.ndarray:
+    (n, d), unit = x.shape, x.std(0)
+    log_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1) + np.log(unit).sum()
+    radius, _ = KDTree(x / unit).query(x / unit, [K + 1])
+    return special.digamma(n) - special.digamma(K) + log_ball + d * np.log(radius).mean()
+
+
+def _tree_kl(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+    unit = np.concatenate([x, y]).std(0)
+    x, y = x / unit, y / unit
+    across, _ = KDTree(y).query(x, [K])
+    within, _ = KDTree(x).query(x, [K + 1])
+    return x.shape[1] * np.log(across / within).mean() + math.log(len(y) / (len(x) - 1))
+
+
+def _tree_information(x: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    sides = [z / z.std(0) for z in (x[:, :1], x[:, 1:] + x[:, :1] + noise[:, 1:])]
+    joint = np.hstack(sides)
+    radius = np.nextafter(KDTree(joint).query(joint, [K + 1], p=np.inf)[0][:, 0], 0)
+    counts = [KDTree(z).query_ball_point(z, radius, np.inf, return_length=True) for z in sides]
+    return special.digamma(K) + special.digamma(len(x)) - special.digamma(counts).sum(0).mean()
+
+
+def _beside_trees() -> Iterator[Case]:
+    """In few columns, the textbook line is SciPy's k-d tree. It has no gradient."""
+
+    def case(name: str, draws: tuple[Draw, ...], ours: Any, line: Any) -> Case:
+        def on_host(*inputs: Array) -> Array:
+            def of_arrays(*arrays: Array) -> np.ndarray:
+                return np.asarray(line(*map(np.asarray, arrays)), np.float32)
+
+            return jax.pure_callback(of_arrays, jax.ShapeDtypeStruct((), np.float32), *inputs)
+
+        title = f"{name} beside a k-d tree"
+        return Case(title, draws, lambda *x, reduction: ours(*x), on_host, gradient=False)
+
+    yield case("knn_entropy", (_normal,), dx.knn_entropy, _tree_entropy)
+    yield case(
+        "knn_kl_divergence", (_normal, _narrow), lambda y, x: dx.knn_kl_divergence(x, y), _tree_kl
+    )
+    yield case(
+        "knn_mutual_information",
+        (_normal, _narrow),
+        lambda x, noise: dx.knn_mutual_information(x[:, :1], x[:, 1:] + x[:, :1] + noise[:, 1:]),
+        _tree_information,
+    )
+
+
 def _from_labels() -> Iterator[Case]:
     yield Case(
         "Counts.from_samples",
@@ -102,6 +153,62 @@ def _from_labels() -> Iterator[Case]:
     )
 
 
+def _some_classes(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(0, shape[-1], shape[:-1], np.int32)
+
+
+def _members(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return _normal(rng, (shape[0], MEMBERS, shape[1]))
+
+
+def _picked(log_probs: Array, x: Array) -> Array:
+    return jnp.take_along_axis(log_probs, x[:, None], -1)[:, 0]
+
+
+def _ensemble(z: Array) -> dx.Mixture:
+    return dx.Mixture(dx.Logits(jnp.zeros(MEMBERS)), dx.Logits(z))
+
+
+def _ensemble_log_probs(z: Array) -> Array:
+    return logsumexp(jax.nn.log_softmax(z), 1) - math.log(MEMBERS)
+
+
+def _of_classes() -> Iterator[Case]:
+    key = jax.random.key(0)
+
+    def categorical(z: Array) -> Any:
+        import distrax
+
+        return distrax.Categorical(z)
+
+    def ensemble(z: Array) -> Any:
+        import distrax
+
+        return distrax.MixtureSameFamily(categorical(jnp.zeros(z.shape[:-1])), categorical(z))
+
+    for name, draw, form, log_probs, peer in (
+        ("Logits", _normal, dx.Logits, jax.nn.log_softmax, categorical),
+        ("a Mixture of Logits", _members, _ensemble, _ensemble_log_probs, ensemble),
+    ):
+        yield Case(
+            f"log_prob of {name}",
+            (_some_classes, draw),
+            lambda x, z, reduction, form=form: form(z).log_prob(x),
+            lambda x, z, log_probs=log_probs: _picked(log_probs(z), x),
+            peers={"distrax": lambda x, z, peer=peer: peer(z).log_prob(x)},
+        )
+        logits = (lambda z: z) if form is dx.Logits else log_probs
+        yield Case(
+            f"sample of {name}",
+            (draw,),
+            lambda z, reduction, form=form: form(z).sample(key),
+            lambda z, logits=logits: jax.random.categorical(key, logits(z)),
+            gradient=False,
+            random=True,
+            peers={"distrax": lambda z, peer=peer: peer(z).sample(seed=key)},
+        )
+
+
 def _mixture(parameters: Parameters) -> dx.Mixture:
     return dx.Mixture(dx.Logits(parameters[0]), dx.Normal(*parameters[1:]))
 
@@ -111,11 +218,11 @@ def _log_density(x: Array, parameters: Parameters) -> Array:
     return logsumexp(jax.nn.log_softmax(logits) + norm.logpdf(x[..., None], loc, scale), -1)
 
 
-def _distrax_log_density(x: Array, parameters: Parameters) -> Array:
+def _distrax_mixture(parameters: Parameters) -> Any:
     import distrax
 
     weights, components = distrax.Categorical(parameters[0]), distrax.Normal(*parameters[1:])
-    return distrax.MixtureSameFamily(weights, components).log_prob(x)
+    return distrax.MixtureSameFamily(weights, components)
 
 
 def _sample(parameters: Parameters) -> Array:
@@ -131,13 +238,15 @@ def _of_mixtures() -> Iterator[Case]:
         (lambda rng, shape: _normal(rng, shape[:-1]), _mixtures),
         lambda x, parameters, reduction: _mixture(parameters).log_prob(x),
         _log_density,
-        peers={"distrax": _distrax_log_density},
+        peers={"distrax": lambda x, parameters: _distrax_mixture(parameters).log_prob(x)},
     )
     yield Case(
         "Mixture.sample",
         (_mixtures,),
         lambda parameters, reduction: _mixture(parameters).sample(jax.random.key(0)),
         _sample,
+        random=True,
+        peers={"distrax": lambda parameters: _distrax_mixture(parameters).sample(seed=0)},
     )
 
 
@@ -211,6 +320,8 @@ def estimator_cases(rng: np.random.Generator, elements: float) -> Iterator[Case]
     width = int(rng.integers(3, 9))
     for cases, small, large in (
         (_from_neighbors(), (256, 2), (math.sqrt(2 * elements), width)),
+        (_beside_trees(), (2000, 2), (elements / 50, 3)),
+        (_of_classes(), (256, 10), (elements / 1000, 1000)),
         (_from_labels(), (256,), (elements,)),
         (_of_mixtures(), (256, 4), (elements / width, width)),
         (_monte_carlo(), (16, 4), (elements / SAMPLES / width**2, width)),
