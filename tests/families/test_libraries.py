@@ -430,7 +430,7 @@ def test_on_and_off_the_support(name):
 
 
 def test_a_joint_is_cut_off_at_each_parts_support():
-    for joint in (tfd.JointDistributionSequential, distrax.Joint):
+    for joint in (tfd.JointDistributionSequential, tfd.Blockwise, distrax.Joint):
         p, q = (joint([tfd.Normal(0.0, 1.0), x]) for x in (tfd.Normal(1.0, 1.0), tfd.Chi2(2.0)))
         assert dx.monte_carlo_kl(p, q, KEY, 100).value == np.inf
         assert np.isfinite(dx.monte_carlo_kl(q, p, KEY, 100).value)

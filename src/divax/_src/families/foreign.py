@@ -152,6 +152,8 @@ def _log_density(d: Any, x: Any) -> Array:
             _log_density, d.distributions, x, is_leaf=lambda x: hasattr(x, "log_prob")
         )
         return functools.reduce(jnp.add, jax.tree.leaves(terms))
+    if (library, name) == ("tfp", "Blockwise"):  # A joint whose parts lie along one vector.
+        return _log_density(d._distribution, d._split_and_reshape_event(x))
     if (library, name) == ("distrax", "Transformed"):
         source, log_det = d.bijector.inverse_and_log_det(x)
         value = _log_density(d.distribution, source) + log_det
