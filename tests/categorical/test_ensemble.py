@@ -171,3 +171,12 @@ def test_an_ensemble_of_bernoullis_and_copies():
     assert_allclose(ensemble.probs, yes, rtol=1e-6)
     for twin in (ensemble, copy.copy(ensemble), pickle.loads(pickle.dumps(ensemble))):
         assert_allclose(dx.entropy(twin), stats.bernoulli(yes).entropy(), rtol=1e-5)
+
+
+@slow
+def test_an_ensembles_samples():
+    ensemble, exact = dx.Mixture(W, dx.Logits(Z)), mixed(W, softmax(Z))
+    x, log_prob = ensemble.sample_and_log_prob(jax.random.key(0), 20_000)
+    assert_allclose(log_prob, np.log(exact[[0, 1], x]), rtol=1e-5)
+    for column, row in zip(np.asarray(x).T, exact, strict=True):
+        assert stats.chisquare(np.bincount(column), row * len(x)).pvalue > 1e-3

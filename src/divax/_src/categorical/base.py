@@ -86,6 +86,12 @@ class Categorical(Form, ABC):
 
         return sampling.mode(self)
 
+    def _probabilities(self) -> Array:
+        """The probabilities, with classes last and no padding, and NaN in an invalid row."""
+        from divax._src.categorical import sampling
+
+        return sampling.probabilities(self)
+
     @property
     @abstractmethod
     def shape(self) -> Shape:

@@ -23,6 +23,7 @@ from divax._src.categorical.materialize import materialize
 from divax._src.categorical.pairing import layout_of
 from divax._src.categorical.side import Side
 from divax._src.categorical.tangents import differentiable_view
+from divax._src.core.form import working_dtype
 from divax._src.core.layout import Layout, Shape, with_rank
 from divax._src.core.problems import Problem
 from divax._src.core.sharding import broadcast_like
@@ -50,6 +51,14 @@ class Ensemble(Categorical):
         """The probabilities Σ w p, with classes last. For `Bernoulli` members, that of a yes."""
         probs = sampling.probs(self)
         return probs[..., 1] if self.is_binary else probs
+
+    def _probabilities(self) -> Array:
+        members = self.components._probabilities()
+        weights = self.weights._probabilities()[..., None]
+        dtype = working_dtype(*self.arrays)
+        rank = max(weights.ndim, members.ndim)
+        shares = with_rank(weights.astype(dtype), rank) * with_rank(members.astype(dtype), rank)
+        return shares.sum(-2)
 
     @property
     def shape(self) -> Shape:

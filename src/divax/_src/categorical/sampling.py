@@ -23,7 +23,7 @@ from divax._src.core.class_axis import ClassAxis
 from divax._src.core.debugging import explain
 from divax._src.core.form import Numbers, real_array
 from divax._src.core.layout import Features, Layout, Shape, broadcast_samples, with_rank
-from divax._src.core.precision import at_most, in_host_precision, read_once
+from divax._src.core.precision import at_most, in_host_precision, read_once, stop_gradient
 from divax._src.core.problems import Problem, not_advising
 from divax._src.core.sharding import on_shards, pick, whole_rows
 from divax._src.numerics.logarithms import log, log1p
@@ -47,7 +47,7 @@ def mode(form: Categorical) -> Array:
 
 def sample(form: Categorical, key: Array, shape: Shape) -> Array:
     """As `Categorical.sample`. Under `jit`, an invalid row gives -1."""
-    weights, invalid = in_host_precision(_weights, form.with_traced_options())
+    weights, invalid = in_host_precision(_probs, stop_gradient(form.with_traced_options()))
     return _if_valid(form, _sample(weights, key, shape), invalid)
 
 
@@ -142,8 +142,15 @@ def _log_weight(rows: LogitRows, top: Array, axis: ClassAxis) -> tuple[Array, Ar
 
 @jax.jit
 def _probs(form: Categorical) -> tuple[Array, Array]:
+    probs = form._probabilities()
+    return probs, jnp.isnan(probs).any()
+
+
+def probabilities(form: Categorical) -> Array:
+    """As `Categorical._probabilities`."""
+    check_lists_every_class(form)
     side = _side(form)
-    return poison(side.prob, side.valid), ~side.valid.all()
+    return poison(side.prob, side.valid)
 
 
 @jax.jit
@@ -153,13 +160,6 @@ def _mode(form: Categorical) -> tuple[Array, Array]:
     # The logarithms tell apart two classes whose weights both round to 1.
     likeliest = whole_rows(jnp.where(side.support, side.log_weight, -jnp.inf)).argmax(-1)
     return jnp.where(side.valid[..., 0], likeliest.astype(jnp.int32), -1), ~side.valid.all()
-
-
-@jax.jit
-def _weights(form: Categorical) -> tuple[Array, Array]:
-    check_lists_every_class(form)
-    side = _side(lax.stop_gradient(form))
-    return poison(side.weight, side.valid), ~side.valid.all()
 
 
 @functools.partial(jax.jit, static_argnums=2)
