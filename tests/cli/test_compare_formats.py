@@ -186,6 +186,7 @@ def cut(x, how):
         ((4, 6), "steps with their axis"),
         ((4, 6), "a prompt, then steps"),
         ((4, 6), "steps of two batches"),
+        ((8, 2), "steps of two batches"),
     ],
 )
 def test_steps_are_not_paired_with_whole_sequences(refusal, shape, how):
@@ -201,6 +202,35 @@ def test_steps_are_not_paired_with_whole_sequences(refusal, shape, how):
         "whole.npz:x whole.npz:x --mask mask.npy",
     ):
         assert "np.stack(steps, axis=1)" in refusal(line), line
+
+
+@pytest.mark.parametrize("how", ["steps", "steps with their axis", "steps of two batches"])
+def test_steps_beside_files_with_no_token_axis(refusal, how):
+    x = np.random.default_rng(0).standard_normal((8, 12, 5), np.float32)
+    np.savez("flat.npz", x=x.reshape(-1, 5), ids=x.argmax(-1).ravel())
+    append("steps.npy", *cut(x, how))
+    append("sequences.npy", *x)
+    for line in (
+        "flat.npz:x steps.npy",
+        "steps.npy sequences.npy",
+        "steps.npy steps.npy --labels flat.npz:ids",
+    ):
+        assert "np.stack(steps, axis=1)" in refusal(line), line
+
+
+@pytest.mark.parametrize("height", [2, 4])
+def test_top_classes_tell_consecutive_rows_from_steps(divax, report, refusal, height):
+    p, noise = np.random.default_rng(0).standard_normal((2, 4, 16, 5), np.float32)
+    q = p + noise / 10
+    np.savez("p.npz", x=p, flat=p.reshape(-1, 5), ids=np.zeros((4, 16), int))
+    append("q.npy", *q.reshape(-1, height, 5))
+    rows = report("p.npz:x q.npy --labels p.npz:ids")[1]
+    np.testing.assert_allclose(rows["kl_divergence"], kl_of_logits(p, q), 1e-4)
+
+    append("q.npy", *noise.reshape(-1, height, 5))  # It matches in neither order.
+    assert "may each be a step" in refusal("p.npz:x q.npy")
+    status, out, _ = divax("compare", "p.npz:flat", "q.npy", "--logits", "--max-kl", 0.1)
+    assert (status, "Rows in different orders" in out) == (1, True)
 
 
 @pytest.mark.parametrize("shape", [(4, 6), (8, 4)])

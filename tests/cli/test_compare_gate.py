@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 import divax as dx
-from tests.cli.saved import KL, LABELS, LOG_P, LOG_Q, P_SHARES, Q_SHARES, P, Q, perplexity
+from tests.cli.saved import (
+    KL,
+    LABELS,
+    LOG_P,
+    LOG_Q,
+    P_SHARES,
+    Q_SHARES,
+    P,
+    Q,
+    append,
+    perplexity,
+    softmax,
+)
 
 AGREEMENT = float((P.argmax(-1) == Q.argmax(-1)).mean())
 RATIO = perplexity(Q_SHARES, LABELS) / perplexity(P_SHARES, LABELS)
@@ -106,7 +118,9 @@ def test_a_perplexity_ratio_that_means_nothing(gate, refusal):
 def test_one_logit_a_row_is_refused(gate, refusal):
     z = LOG_P[..., 0].ravel() + 1
     np.savez("z.npz", column=z[:, None], flat=z, hidden=LOG_P, weight=LOG_Q[0, 0, :, None])
+    append("batches.npy", *z.reshape(2, 6))
     for line in (
+        "batches.npy batches.npy --max-kl 1",
         "z.npz:column z.npz:column",
         "z.npz:flat z.npz:flat --max-kl 1",
         "z.npz:hidden z.npz:hidden --weight z.npz:weight",
@@ -157,6 +171,26 @@ def test_rows_that_were_never_written(divax, refusal, form, filler):
         if files != "a b":
             status, out, _ = divax(*line.split())
             assert (status, "FAIL  blank rows: 3" in out) == (1, True)
+
+
+@pytest.mark.parametrize(("classes", "padding"), [(3, None), (3, -np.inf), (20, -1e4)])
+@pytest.mark.parametrize("kind", ["--logits", "", "--counts"])
+def test_uniform_rows_are_blank_unless_they_are_few_and_narrow(
+    divax, in_folder, classes, padding, kind
+):
+    def run(unwritten):
+        both = np.random.default_rng(0).standard_normal((2, 100, classes))
+        both[:, 100 - unwritten :] = -100
+        if padding is not None:
+            both = np.pad(both, [(0, 0), (0, 0), (0, 2)], constant_values=padding)
+        saved = {"--logits": both, "": softmax(both), "--counts": 900 * softmax(both)}[kind]
+        np.savez("x.npz", p=np.float32(saved[0]), q=np.float32(saved[1]))
+        return divax(*f"compare x.npz:p x.npz:q {kind} --max-kl 9".split())
+
+    status, _, errors = run(90)
+    assert (status, "90 rows that are blank in both" in errors) == (2, True)
+    assert run(6)[0] == (0 if classes == 3 else 2)
+    assert run(0)[0] == 0
 
 
 def test_a_tie_between_two_classes_is_not_blank(gate):

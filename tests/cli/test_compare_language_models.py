@@ -213,6 +213,11 @@ def test_a_top_k_at_another_temperature(divax, refusal):
     expected = bucketed_kl(p, q, likeliest(p, 3)).mean()
     assert json.loads(out)["kl_divergence"]["mean"] == pytest.approx(expected, 1e-4)
     assert (status, "temperature, 2" in errors) == (0, True)
+    np.save("y.npy", LABELS)
+    out = divax("compare", "warm.safetensors", "q.npy", "--logits", "--json", "--labels", "y.npy")[
+        1
+    ]
+    assert json.loads(out)["labels"]["perplexity_q"] is None
     assert "is at temperature 2" in refusal("warm.safetensors plain.safetensors")
     assert "with --logits" in divax("compare", "warm.safetensors", "q.npy")[2]
     assert "differ in temperature" in refusal("*.safetensors q.npy")

@@ -382,6 +382,21 @@ def test_blank_rows_are_counted():
     assert "blank rows" in str(found)
 
 
+def test_frequent_ties_are_blank_however_the_batches_were_split():
+    ties = dx.compare([[0.5, 0.5]] * 3, [[0.5, 0.5]] * 3)
+    certain = dx.compare([[1.0, 0.0]] * 3, [[1.0, 0.0]] * 3)
+    assert "blank_rows" not in ties.merge(certain).summary()
+    assert ties.merge(certain, ties).summary()["blank_rows"] == 6
+    assert "blank_rows" not in ties.merge(ties, *[certain] * 20).summary()
+
+
+@pytest.mark.slow
+def test_logits_at_a_borrowed_temperature_have_no_perplexity():
+    labels = dx.compare(dx.TopK.from_logits(A, 6, 2.0), dx.Logits(B), Y).summary()["labels"]
+    assert labels["perplexity_q"] is None
+    assert labels["accuracy_q"] == pytest.approx((B.argmax(-1) == Y).mean())
+
+
 def test_an_output_layer_is_applied_in_full_precision():
     layer = dx.LinearLogits(A, B.T)
     measure = functools.partial(measure_rows, axis=-1, base=None, grids=(None, None))

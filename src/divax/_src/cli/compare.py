@@ -17,6 +17,7 @@ from divax._src.comparison.file_comparison import compare_files
 from divax._src.comparison.gate import Gate, describe
 from divax._src.comparison.readers.array_file import ArrayFile
 from divax._src.comparison.readers.locating import locate
+from divax._src.comparison.row_order import ORDER_HINT
 from divax._src.comparison.sources import Dense, OutputLayer, Source, TopKLists, open_source
 from divax._src.comparison.summary import Comparison
 from divax._src.comparison.table import as_table
@@ -147,15 +148,19 @@ def run(options: argparse.Namespace) -> int:
             row["file"], _, row["index_in_file"] = split.find(row["row"])
     checks = gate.checks(comparison, summary)
     broken = [check for check in checks if not check["passed"]]
+    # Rows in different orders look like a bad model, and not every such order can be detected.
+    may_be_misordered = p.file.row_shapes != q.file.row_shapes or summary["top_agreement"] < 0.5
+    hints = [ORDER_HINT] if broken and may_be_misordered else []
     if options.json:
         verdict = {"gate": {"passed": not broken, "checks": checks}} if checks else {}
         print(strict_json(summary | verdict))
-        for check in broken:  # The JSON goes to a file, and the log should still say why.
-            print(describe(check), file=sys.stderr)
+        # The JSON goes to a file, and the log should still say why.
+        for line in (*map(describe, broken), *hints):
+            print(line, file=sys.stderr)
     else:
         print(as_table(summary))
         if checks:
-            print("", *map(describe, checks), sep="\n")
+            print("", *map(describe, checks), *hints, sep="\n")
     if temperature := next((x.temperature for x in (p, q) if x.temperature != 1), None):
         note = f"both sides are at the TopK's temperature, {temperature:g}."
         print(f"divax compare: note: {note}", file=sys.stderr)
@@ -186,10 +191,11 @@ def _check_measurable(gate: Gate, sources: Sequence[Source], options: argparse.N
     """Refuses, before any work is done, bounds that these files cannot be held to."""
     for source in sources:
         # As one row, a binary classifier's logits would pass with any offset added to them all.
-        if gate.is_set and isinstance(source, Dense) and options.kind and not source.file.row_shape:
+        has_vectors = isinstance(source, Dense) and () in source.file.row_shapes
+        if gate.is_set and options.kind and has_vectors:
             raise ValueError(
-                f"{source.file.name} has shape {source.file.shape}, which may be one row or one "
-                f"number a row. Save one row as x[None]. {_REMEDIES['Bernoulli']}"
+                f"{source.file.name} holds an array of shape {source.file.shape[-1:]}, which may "
+                f"be one row or one number a row. Save one row as x[None]. {_REMEDIES['Bernoulli']}"
             )
     if gate.max_perplexity_ratio is None:
         return

@@ -13,14 +13,16 @@ from jax import Array
 
 from divax._src.categorical.labels import Labels
 from divax._src.categorical.pairing import layout_of
+from divax._src.comparison.blank_rows import frequent_ties
 from divax._src.comparison.mistaken_logits import LogitsCheck
 from divax._src.comparison.per_row import compiled_measure_rows
 from divax._src.comparison.readers.array_file import ArrayFile
+from divax._src.comparison.row_order import check_order
 from divax._src.comparison.row_shapes import Shape, block_of, joined, same_rows
 from divax._src.comparison.sources import Block, Dense, Source
 from divax._src.comparison.summary import Comparison
 from divax._src.comparison.targets import Targets, read_targets
-from divax._src.comparison.temperature import at_one_temperature
+from divax._src.comparison.temperature import at_one_temperature, without_tempered_perplexity
 
 BLOCK_ELEMENTS = 2**24
 _MOST_BLOCK_ROWS = 2**17  # In short rows, the results outweigh the inputs.
@@ -66,20 +68,23 @@ def compare_files(
         on_rows(span.stop - first)
     for check in filter(None, checks):
         check.conclude()
-    if (blank := rows["blank_p"] & rows["blank_q"]).any():
+    tied = rows.pop("tied")
+    blank = (rows["blank_p"] & rows["blank_q"]) | frequent_ties(rows, tied)
+    if blank.any():
         name, place = q.file.place(int(blank.argmax()))
         raise ValueError(
             f"{p.file.name} and {q.file.name} have {blank.sum()} rows that are blank in both, with "
             f"all their numbers equal. The first is {place} of {name}. If they are padding, skip "
             "them with --mask; if they were never written, run the models again; if they are "
-            "real, compare probabilities."
+            "real, skip them too, as they tell nothing of how the models differ."
         )
+    check_order(targets.batchings, rows)
     rows["starts_sequence"] = targets.starts_sequence
     # Worst rows are placed by the side whose batches have more axes, even if those do not join.
     batches = max(
         p.file.row_shapes, q.file.row_shapes, key=lambda x: (len(joined(x)), min(map(len, x)))
     )
-    return Comparison(rows, base, shape, classes, tuple(batches))
+    return Comparison(rows, base, shape, classes, tuple(batches), tied)
 
 
 def _common_shape(p: Source, q: Source) -> tuple[Shape, int | None]:
@@ -132,6 +137,7 @@ def _measured_blocks(
             )
             keep = block_of(targets.keep, first, size)
             results = compiled_measure_rows(p, q, labels, keep, axis=-1, base=base, grids=grids)
+        results = without_tempered_perplexity(results, forms, (p, q))
         running.append((first, blocks, results))
         if len(running) > len(devices):
             yield running.popleft()

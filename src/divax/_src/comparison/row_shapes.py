@@ -39,58 +39,6 @@ def sequence_starts(shapes: Iterable[Shape], least_rank: int = 2) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def check_same_order(files: Sequence[tuple[str, Sequence[Shape]]]) -> None:
-    """Raises if two files, given by name and batches, may list their rows in different orders."""
-    for (name, shapes), (other, other_shapes) in itertools.permutations(files, 2):
-        if _may_be_steps(shapes, other_shapes):
-            raise ValueError(
-                f"{name} has batches that may each be a step of the sequences in {other}, and so "
-                "pair with other rows. If they are, join them along the token axis, as "
-                "np.stack(steps, axis=1) does; if they are consecutive rows, along the first."
-            )
-    for (name, shapes), (other, other_shapes) in itertools.combinations(files, 2):
-        # One may have more axes than the other, and so more sequences; but not different ones.
-        starts = sequence_starts(shapes)
-        other_starts = sequence_starts(other_shapes)
-        if (starts & ~other_starts).any() and (other_starts & ~starts).any():
-            raise ValueError(
-                f"{name} and {other} have sequences of different lengths. Save the same "
-                "sequences in both, in the same order and with the same padding."
-            )
-
-
-def _may_be_steps(pieces: Sequence[Shape], whole: Sequence[Shape]) -> bool:
-    """Whether joining `pieces` along the tokens, and not row after row, also gives `whole`.
-
-    Generation gives 4 sequences of 6 tokens as six batches of (4,) or (4, 1), or as (4, 5) for the
-    prompt and then (4, 1). Row after row, those would be in another order than (4, 6).
-    """
-    if any(len(shape) < 2 or 0 in shape for shape in whole):
-        return False
-    heights = [math.prod(shape[:-1]) for shape in whole]
-    lengths = np.repeat([shape[-1] for shape in whole], heights)
-    grids = ((math.prod(x[:-1]), x[-1]) if len(x) > 1 else (math.prod(x), 1) for x in pieces)
-    is_flat = max(map(len, pieces)) < 2
-    is_reordered = False
-    for height, width in grids:
-        length = lengths[0]
-        if len(lengths) < height or (lengths[:height] != length).any():
-            return False
-        # Whole sequences, flattened, are far likelier than steps of a batch that `whole` lacks.
-        if is_flat and height % length == 0 and height not in heights:
-            return False
-        is_reordered |= height > 1 and width < length
-        while width < length:
-            next_height, next_width = next(grids, (0, 0))
-            if next_height != height:
-                return False
-            width += next_width
-        if width != length:
-            return False
-        lengths = lengths[height:]
-    return is_reordered
-
-
 def batch_of(row: int, shapes: Sequence[Shape]) -> tuple[int, int]:
     """The number of the batch that holds a row, and the row's number in it."""
     firsts = np.cumsum([0, *map(math.prod, shapes)])

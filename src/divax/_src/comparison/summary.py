@@ -13,12 +13,13 @@ from divax._src.categorical.base import Categorical, Dense
 from divax._src.categorical.batch import paired
 from divax._src.categorical.labels import Labels
 from divax._src.comparison import row_shapes
+from divax._src.comparison.blank_rows import frequent_ties
 from divax._src.comparison.per_row import compiled_measure_rows, measure_rows
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.statistics import clusters, largest, mean, spread
 from divax._src.comparison.table import as_table
 from divax._src.comparison.targets import IGNORED_LABEL, SHIFT_REMEDY, misalignment, shifted_targets
-from divax._src.comparison.temperature import at_one_temperature
+from divax._src.comparison.temperature import at_one_temperature, without_tempered_perplexity
 from divax._src.core.form import Numbers, real_array
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Keywords
@@ -44,6 +45,7 @@ class Comparison:
         shape: The shape that the rows had, or `None` for a plain list of them.
         classes: The number of classes, or `None` if it is unknown or not always the same.
         batch_shapes: The shapes of the batches that the rows came in, which may differ in length.
+        tied: Whether each row is uniform on both sides. If many are, they count as blank.
     """
 
     rows: dict[str, np.ndarray]
@@ -51,6 +53,7 @@ class Comparison:
     shape: row_shapes.Shape | None = None
     classes: int | None = None
     batch_shapes: tuple[row_shapes.Shape, ...] = ()
+    tied: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return as_table(self.summary())
@@ -58,6 +61,10 @@ class Comparison:
     @property
     def _batches(self) -> tuple[row_shapes.Shape, ...]:
         return self.batch_shapes or (self.rows["kept"].shape if self.shape is None else self.shape,)
+
+    @property
+    def _tied(self) -> np.ndarray:
+        return np.zeros_like(self.rows["kept"]) if self.tied is None else self.tied
 
     def merge(self, *others: "Comparison") -> "Comparison":
         """The comparison of these rows followed by the others'.
@@ -77,6 +84,7 @@ class Comparison:
             row_shapes.joined(batches),
             self.classes if all(part.classes == self.classes for part in others) else None,
             batches,
+            np.concatenate([part._tied for part in parts]),
         )
 
     def summary(self, worst: int = 5) -> dict[str, Any]:
@@ -116,8 +124,11 @@ class Comparison:
                 for row in np.flatnonzero(keep)[largest(kl, worst)].tolist()
             ],
         }
-        if blank := np.count_nonzero(np.logical_or(kept("blank_p"), kept("blank_q"))):
-            summary["blank_rows"] = int(blank)
+        blank = frequent_ties(self.rows, self._tied)
+        for side in "pq":
+            blank |= self.rows.get(f"blank_{side}", False)
+        if blank.any():
+            summary["blank_rows"] = int(blank.sum())
         if disjoint := np.count_nonzero(kept("lists_disjoint")):
             summary["disjoint_rows"] = int(disjoint)
         for side in "pq":
@@ -169,7 +180,8 @@ def compare(
 
     The results come back to the host, so call it outside `jit`. If the rows have two axes or more,
     the last is taken to run along a sequence, for the clustered standard error. Logits beside a
-    `TopK` are brought to its temperature. Labels that look one token off get a warning.
+    `TopK` are brought to its temperature, and then have no perplexity. Labels that look one token
+    off get a warning.
 
     Args:
         p: The reference, in any categorical form, of shape `(..., classes)`.
@@ -222,10 +234,14 @@ def compare(
     results = in_host_precision(functools.partial(compiled_measure_rows, **settings), *arguments)
     if np.isnan(results["kl_divergence"]).any():  # Outside jit, an invalid row raises its cause.
         in_host_precision(functools.partial(measure_rows, **settings), *arguments)
+    results = without_tempered_perplexity(results, given, list(forms.values()))
     rows = {name: np.asarray(x).ravel() for name, x in results.items()}
+    tied = rows.pop("tied")
     rows["starts_sequence"] = starts
     if warning := misalignment(rows, shift):
         warnings.warn(warning, stacklevel=2)
     if uncounted:
         rows = {name: x for name, x in rows.items() if "top_class" not in name}
-    return Comparison(rows, base, layout.batch, None if uncounted else layout.real_classes)
+    return Comparison(
+        rows, base, layout.batch, None if uncounted else layout.real_classes, tied=tied
+    )

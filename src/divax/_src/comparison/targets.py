@@ -8,9 +8,9 @@ import numpy as np
 
 from divax._src.categorical.labels import Labels
 from divax._src.comparison.readers.array_file import ArrayFile
+from divax._src.comparison.row_order import Batching, check_shapes
 from divax._src.comparison.row_shapes import (
     Shape,
-    check_same_order,
     joined,
     same_rows,
     sequence_starts,
@@ -24,11 +24,12 @@ _NO_SHIFT_REMEDY = "If the labels were shifted already, leave out shift=True."
 
 
 class Targets(NamedTuple):
-    """One entry a row. A row that is not kept has the label 0."""
+    """Arrays with one entry a row, and how each file is cut. A row not kept has the label 0."""
 
     keep: np.ndarray
     labels: np.ndarray | None
     starts_sequence: np.ndarray
+    batchings: Sequence[Batching]
 
 
 class _Tokens(NamedTuple):
@@ -121,11 +122,16 @@ def read_targets(
     if shift and labels is None:
         raise ValueError("--shift needs token ids to shift. Give them with --labels.")
     tokens = {x: _Tokens.of(x.name, x.row_shapes, shape, shift) for x in (labels, mask) if x}
-    layouts = [(x.name, x.row_shapes) for x in outputs]
-    layouts += [(x.name, layout.row_shapes) for x, layout in tokens.items()]
-    check_same_order(layouts)
+    batchings = [
+        Batching(file.name, file.row_shapes, f"top_class_{side}")
+        for side, file in zip("pq", outputs, strict=True)
+    ]
+    for file, layout in tokens.items():
+        key = "label" if file is labels else None
+        batchings.append(Batching(file.name, layout.row_shapes, key))
+    check_shapes(batchings)
     # Outputs of shape (n, 1, classes) are steps or single rows, and not sequences of one token.
-    starts = _sequences(_Tokens(shapes, False).row_shapes for _, shapes in layouts)
+    starts = _sequences(_Tokens(x.shapes, False).row_shapes for x in batchings)
 
     keep = np.ones(math.prod(shape), bool)
     if mask is not None:
@@ -145,7 +151,7 @@ def read_targets(
             f"{IGNORED_LABEL}, and under --shift a token follows it."
         )
     if values is None:
-        return Targets(keep, None, starts)
+        return Targets(keep, None, starts, batchings)
     limit = classes or np.iinfo(np.int32).max
     whole = values.dtype.kind in "iu" or values == np.round(values)
     bad = keep & ~((values >= 0) & (values < limit) & whole)
@@ -154,7 +160,7 @@ def read_targets(
         "--mask."
     )
     _refuse(labels or outputs[0], bad, values, remedy, "for" if shift else "in")
-    return Targets(keep, np.where(keep, values, 0).astype(np.int32), starts)
+    return Targets(keep, np.where(keep, values, 0).astype(np.int32), starts, batchings)
 
 
 def _own_labels(outputs: Sequence[ArrayFile]) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from jax import Array
 
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.linear import LinearLogits
@@ -31,6 +32,21 @@ def at_one_temperature(forms: Sequence[Categorical], names: Sequence[str]) -> li
             raise ValueError(advice(cause, temperature="Or give one as Logits, without its own."))
         forms[there] = other.with_option("temperature", recorded)
     return forms
+
+
+def without_tempered_perplexity(
+    results: dict[str, Array], given: Sequence[Categorical], tempered: Sequence[Categorical]
+) -> dict[str, Array]:
+    """Drops the labels' log-probabilities of a side whose temperature was changed.
+
+    They would give a perplexity that is not the model's.
+    """
+    dropped = [
+        f"label_log_prob_{side}"
+        for side, before, after in zip("pq", given, tempered, strict=True)
+        if after is not before
+    ]
+    return {name: x for name, x in results.items() if name not in dropped}
 
 
 def _temperature(form: Categorical) -> np.ndarray:
