@@ -15,12 +15,18 @@ from tqdm import tqdm
 from divax._src.cli.output import check_output, check_plot, strict_json, whole_or_not_at_all
 from divax._src.comparison.file_comparison import compare_files
 from divax._src.comparison.gate import Gate, describe
-from divax._src.comparison.readers.array_file import ArrayFile
-from divax._src.comparison.readers.locating import locate
+from divax._src.comparison.printing import as_table
+from divax._src.comparison.readers.array_file import ArrayFile, locate
 from divax._src.comparison.row_order import ORDER_HINT
-from divax._src.comparison.sources import Dense, OutputLayer, Source, TopKLists, open_source
+from divax._src.comparison.sources import (
+    ClassScores,
+    Kind,
+    OutputLayer,
+    Source,
+    TopKLists,
+    open_source,
+)
 from divax._src.comparison.summary import Comparison
-from divax._src.comparison.table import as_table
 from divax._src.comparison.targets import misalignment
 from divax._src.core.problems import advising
 
@@ -51,19 +57,16 @@ def _number(is_valid: Callable[[float], bool], wanted: str, text: str) -> float:
     return value
 
 
+_base = functools.partial(_number, lambda x: x > 1, "a number above 1; use 2 for bits")
+_bound = functools.partial(_number, lambda x: x >= 0, "a number from 0 up")
+_share = functools.partial(_number, lambda x: 0 <= x <= 1, "a share from 0 to 1; use 0.95 for 95%")
+_count = functools.partial(_number, lambda x: x >= 1 and x.is_integer(), "a whole number from 1 up")
+_whole = functools.partial(_number, lambda x: x >= 0 and x.is_integer(), "a whole number from 0 up")
+_positive = functools.partial(_number, lambda x: x > 0, "a positive number")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the options."""
-    base, bound, share, count, whole, positive = (
-        functools.partial(_number, *rule)
-        for rule in (
-            (lambda x: x > 1, "a number above 1; use 2 for bits"),
-            (lambda x: x >= 0, "a number from 0 up"),
-            (lambda x: 0 <= x <= 1, "a share from 0 to 1; use 0.95 for 95%"),
-            (lambda x: x >= 1 and x.is_integer(), "a whole number from 1 up"),
-            (lambda x: x >= 0 and x.is_integer(), "a whole number from 0 up"),
-            (lambda x: x > 0, "a positive number"),
-        )
-    )
     parser.add_argument("p", metavar="P", help="the reference's outputs, with classes last")
     parser.add_argument("q", metavar="Q", help="the outputs of the model to judge")
     parser.epilog = (
@@ -73,46 +76,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     inputs = parser.add_argument_group("inputs")
-    kinds, add = inputs.add_mutually_exclusive_group(), inputs.add_argument
+    kinds = inputs.add_mutually_exclusive_group()
+    add = inputs.add_argument
     for kind in ("logits", "counts"):
         text = f"the files hold {kind}, not probabilities"
         kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=text)
     add("--labels", metavar="FILE", help="each row's right class, or -100 to skip the row")
     add("--shift", action="store_true", help="the labels are token ids: row t predicts token t + 1")
     add("--mask", metavar="FILE", help="1 for each row to keep, 0 for each to skip")
-    add("--classes", type=count, metavar="N", help="read only the first N: a padded vocabulary")
+    add("--classes", type=_count, metavar="N", help="read only the first N: a padded vocabulary")
 
     add = parser.add_argument_group("hidden states in place of logits").add_argument
     for part in _LAYER:
         add(f"--{part}", metavar="FILE", help=f"the output layer's {part}, for both sides")
         for side in "pq":
             add(f"--{side}-{part}", metavar="FILE", help=f"the same for {side.upper()} alone")
-    add("--softcap", type=positive, metavar="C", help="the logits z become C tanh(z / C)")
+    add("--softcap", type=_positive, metavar="C", help="the logits z become C tanh(z / C)")
 
     add = parser.add_argument_group(
         "bounds, which an infinite, NaN or blank row breaks"
     ).add_argument
-    add("--max-kl", type=bound, metavar="X", help="the most for the mean KL")
+    add("--max-kl", type=_bound, metavar="X", help="the most for the mean KL")
     add(
         "--max-percentile-kl",
-        type=bound,
+        type=_bound,
         nargs=2,
         action="append",
         metavar=("LEVEL", "X"),
         help="the most for a percentile of KL, as in 99 0.05; may be repeated",
     )
-    add("--max-row-kl", type=bound, metavar="X", help="the most for the worst row's KL")
-    add("--min-top-agreement", type=share, metavar="SHARE", help="the least, from 0 to 1")
+    add("--max-row-kl", type=_bound, metavar="X", help="the most for the worst row's KL")
+    add("--min-top-agreement", type=_share, metavar="SHARE", help="the least, from 0 to 1")
     add(
         "--max-perplexity-ratio",
-        type=positive,
+        type=_positive,
         metavar="X",
         help="the most for Q's over P's, as in 1.01; needs labels",
     )
 
     add = parser.add_argument_group("outputs").add_argument
-    add("--base", type=base, help="2 for bits (default nats)")
-    add("--worst", type=whole, default=5, metavar="N", help="list the N worst rows (default 5)")
+    add("--base", type=_base, help="2 for bits (default nats)")
+    add("--worst", type=_whole, default=5, metavar="N", help="list the N worst rows (default 5)")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--save", type=Path, metavar="FILE", help="save per-row values: all to .npz, or KL to .npy")
     add("--plot", type=Path, metavar="FILE", help="save a figure")
@@ -124,7 +128,8 @@ def run(options: argparse.Namespace) -> int:
     gate = _gate(options)
     _check_outputs(options)
     p, q = _sources(options)
-    labels, mask = (_optional(x) for x in (options.labels, options.mask))
+    labels = _optional(options.labels)
+    mask = _optional(options.mask)
     _check_measurable(gate, (p, q), options)
     with tqdm(total=math.prod(p.file.row_shape), unit="row", leave=False, disable=None) as bar:
         comparison = compare_files(
@@ -141,7 +146,16 @@ def run(options: argparse.Namespace) -> int:
     if warning and gate.max_perplexity_ratio is not None:
         raise ValueError(f"--max-perplexity-ratio would bound the wrong tokens. {warning}")
     _save(comparison, options)
+    passed = _report(comparison, gate, p, q, options)
+    if warning:
+        print(f"divax compare: warning: {warning}", file=sys.stderr)
+    return 0 if passed else BOUND_BROKEN
 
+
+def _report(
+    comparison: Comparison, gate: Gate, p: Source, q: Source, options: argparse.Namespace
+) -> bool:
+    """Prints the summary and the gate's verdicts, and returns whether every bound holds."""
     summary = comparison.summary(int(options.worst))
     if split := next((x.file for x in (q, p) if len(x.file.paths) > 1), None):
         for row in summary["worst_rows"]:
@@ -164,9 +178,7 @@ def run(options: argparse.Namespace) -> int:
     if temperature := next((x.temperature for x in (p, q) if x.temperature != 1), None):
         note = f"both sides are at the TopK's temperature, {temperature:g}."
         print(f"divax compare: note: {note}", file=sys.stderr)
-    if warning:
-        print(f"divax compare: warning: {warning}", file=sys.stderr)
-    return BOUND_BROKEN if broken else 0
+    return not broken
 
 
 def _gate(options: argparse.Namespace) -> Gate:
@@ -191,7 +203,7 @@ def _check_measurable(gate: Gate, sources: Sequence[Source], options: argparse.N
     """Refuses, before any work is done, bounds that these files cannot be held to."""
     for source in sources:
         # As one row, a binary classifier's logits would pass with any offset added to them all.
-        has_vectors = isinstance(source, Dense) and () in source.file.row_shapes
+        has_vectors = isinstance(source, ClassScores) and () in source.file.row_shapes
         if gate.is_set and options.kind and has_vectors:
             raise ValueError(
                 f"{source.file.name} holds an array of shape {source.file.shape[-1:]}, which may "
@@ -214,15 +226,17 @@ def _optional(argument: str | None) -> ArrayFile | None:
 
 
 def _sources(options: argparse.Namespace) -> list[Source]:
-    given, layers = vars(options), []
+    given = vars(options)
+    layers = []
     for side in "pq":
-        weight, bias = (_optional(given[f"{side}_{x}"]) or _optional(given[x]) for x in _LAYER)
+        weight = _optional(given[f"{side}_weight"]) or _optional(options.weight)
+        bias = _optional(given[f"{side}_bias"]) or _optional(options.bias)
         if weight is None and given[f"{side}_bias"]:
             raise ValueError(f"--{side}-bias is part of an output layer. Give --{side}-weight too.")
         layers.append(OutputLayer(weight, bias, options.softcap) if weight else None)
     if not any(layers) and (options.bias or options.softcap):
         raise ValueError("--bias and --softcap are parts of an output layer. Give --weight too.")
-    kind: Any = options.kind or "probabilities"
+    kind: Kind = options.kind or "probabilities"
     return [
         open_source(ArrayFile(given[side]), kind, options.classes and int(options.classes), layer)
         for side, layer in zip("pq", layers, strict=True)
@@ -246,7 +260,9 @@ def _check_outputs(options: argparse.Namespace) -> None:
 def _save(comparison: Comparison, options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         if options.save:
-            rows: Any = {name: x.reshape(comparison.shape) for name, x in comparison.rows.items()}
+            rows: dict[str, Any] = {
+                name: x.reshape(comparison.shape) for name, x in comparison.rows.items()
+            }
             with stack.enter_context(whole_or_not_at_all(options.save)).open("wb") as file:
                 if options.save.suffix == ".npy":
                     np.save(file, rows["kl_divergence"])

@@ -3,21 +3,31 @@
 import argparse
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from divax._src.cli.output import check_plot, strict_json, whole_or_not_at_all
 from divax._src.cli.probabilities import EXAMPLES, read_probabilities
 
 # The experiments are imported where they run, so that --help and the other commands load no optax.
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from divax.experiments import Check, LearningCurve, ObjectiveComparison
 
-_STEPS, _MOST_STEPS, _MOST_SAMPLES = 1000, 10**7, 10**9
-_FREE, _NARROW = "A free Q", "One bump fitted to two"
+_STEPS = 1000
+_MOST_STEPS = 10**7
+_MOST_SAMPLES = 10**9
+_FREE = "A free Q"
+_NARROW = "One bump fitted to two"
+
+
+# An experiment's verdict, and a function that draws its figure.
+_Outcome = tuple[str, Callable[[], "Figure"]]
 
 
 def _count(most: int, text: str) -> int:
@@ -71,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--q gives a class no mass, which no step can change. Give each a little.")
     if options.plot:
         check_plot(options.plot)
-    experiment = _fit_samples if options.samples else _compare
+    experiment = _fit_samples if options.samples else _compare_objectives
     verdict, figure = experiment(options, p, q)
     if options.plot:
         with whole_or_not_at_all(options.plot) as draft:
@@ -80,6 +90,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that every experiment takes."""
     import optax
 
     from divax.experiments import natural_gradient
@@ -96,12 +107,14 @@ def _verdict(*results: "ObjectiveComparison | LearningCurve") -> str:
     return "passed" if all(result.passed for result in results) else "failed"
 
 
-def _print_json(options: argparse.Namespace, verdict: str, rest: dict[str, Any]) -> None:
+def _print_json(options: argparse.Namespace, verdict: str, rest: dict[str, object]) -> None:
     report = {"verdict": verdict, "optimizer": options.optimizer, "steps": options.steps}
     print(strict_json(report | rest))
 
 
-def _compare(options: argparse.Namespace, p: list[float], q: list[float] | None) -> tuple[str, Any]:
+def _compare_objectives(
+    options: argparse.Namespace, p: list[float], q: list[float] | None
+) -> _Outcome:
     from divax._src.experiments.objectives import by_name
     from divax._src.experiments.plots import plot_convergence
     from divax.experiments import compare_objectives, compare_on_narrow_family
@@ -138,13 +151,12 @@ def _compare(options: argparse.Namespace, p: list[float], q: list[float] | None)
     return verdict, lambda: plot_convergence(free, narrow, headline)
 
 
-def _fit_samples(
-    options: argparse.Namespace, p: list[float], q: list[float] | None
-) -> tuple[str, Any]:
+def _fit_samples(options: argparse.Namespace, p: list[float], q: list[float] | None) -> _Outcome:
     from divax._src.experiments.samples import LEAST_EXPECTED_COUNT
     from divax.experiments import learning_curve, plot
 
-    rarest, most = min(x for x in p if x), options.samples
+    rarest = min(x for x in p if x)
+    most = options.samples
     if rarest == 1:
         raise ValueError(
             "--p is certain of one class, so every label is the same. Spread its mass."
@@ -208,11 +220,11 @@ def _remedy(options: argparse.Namespace) -> str:
     return f"Try --optimizer {other}, or more --steps."
 
 
-def _checks_as_dicts(checks: "tuple[Check, ...]") -> list[dict[str, Any]]:
+def _checks_as_dicts(checks: "tuple[Check, ...]") -> list[dict[str, object]]:
     return [check._asdict() | {"holds": check.holds} for check in checks]
 
 
-def _as_dict(runs: "ObjectiveComparison") -> dict[str, Any]:
+def _as_dict(runs: "ObjectiveComparison") -> dict[str, object]:
     fits = {
         name: {"q": result.q, "converged": result.converged, "remaining": result.remaining}
         | {term: np.asarray(values)[-1] for term, values in result.history._asdict().items()}
@@ -222,7 +234,7 @@ def _as_dict(runs: "ObjectiveComparison") -> dict[str, Any]:
     return {"p": runs.p, "converged": runs.converged, "fits": fits, "checks": checks}
 
 
-def _listed(probabilities: Any) -> str:
+def _listed(probabilities: ArrayLike) -> str:
     values = np.asarray(probabilities)
     shown = (f"{x:6.0e}" if 0 < x < 5e-5 else f"{x:.4f}" for x in values[:8])
     return " ".join(shown) + (f" ... ({len(values)} classes)" if len(values) > 8 else "")
@@ -237,7 +249,7 @@ def _print_free(runs: "ObjectiveComparison") -> None:
     print(f"{'':{width}}{'H(P)':>10}{'CE':>10}{'KL':>10}   distribution")
     print(f"{'P':{width + 30}}   {_listed(runs.p)}")
     for name, result, step in rows:
-        h, ce, kl, _ = (np.asarray(values)[step] for values in result.history)
+        h, ce, kl, _ = np.asarray(result.history)[:, step]
         final = _listed(result.q) if step else ""
         print(f"{name:{width}}{h:10.6f}{ce:10.6f}{kl:10.2e}   {final}".rstrip())
 
@@ -249,7 +261,8 @@ def _print_narrow(runs: "ObjectiveComparison") -> None:
     print(f"\n{_NARROW:22}{'KL':>7}   mass on the smaller mode")
     print(f"{'P':29}{mass_on_smaller_bump(runs.p):7.0%}")
     for name, result in runs.fits.items():
-        kl, mass = np.asarray(result.history.kl_divergence)[-1], mass_on_smaller_bump(result.q)
+        kl = np.asarray(result.history.kl_divergence)[-1]
+        mass = mass_on_smaller_bump(result.q)
         print(f"{'Q by ' + label(name):22}{kl:7.2f}{mass:7.0%}   {behaviour(result.q)}")
 
 

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 
-def strict_json(value: Any) -> str:
+def strict_json(value: object) -> str:
     """JSON has no infinity or NaN, so those become the strings "inf", "-inf" and "nan"."""
 
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> object:
         if hasattr(x, "tolist"):
             x = x.tolist()
         if isinstance(x, dict):
@@ -37,7 +36,7 @@ def check_output(path: Path, option: str) -> None:
 
 
 def check_plot(path: Path) -> None:
-    """The same for a figure, which also needs matplotlib and a format that it knows."""
+    """Refuses a figure that could not be written: a bad path or format, or no matplotlib."""
     check_output(path, "--plot")
     if path.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
         raise ValueError(f"--plot {path} must end in .png, .pdf, .svg or .jpg.")

@@ -35,7 +35,8 @@ def read_probabilities(words: list[str], option: str) -> list[float]:
             "the same separator between all classes."
         )
 
-    total, is_plain = sum(values), not re.search("[%/]", text)
+    total = sum(values)
+    is_plain = not re.search("[%/]", text)
     is_weights = ":" in text or (is_plain and all(x.is_integer() for x in values))
     wholes = (1, 100) if is_plain else (1,)
     if not (total > 0 if is_weights else min(abs(total / x - 1) for x in wholes) <= _SLACK):

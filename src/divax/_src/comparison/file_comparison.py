@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,13 +20,21 @@ from divax._src.comparison.per_row import compiled_measure_rows
 from divax._src.comparison.readers.array_file import ArrayFile
 from divax._src.comparison.row_order import check_order
 from divax._src.comparison.row_shapes import Shape, block_of, joined, same_rows
-from divax._src.comparison.sources import Block, Dense, Source
+from divax._src.comparison.sources import Block, ClassScores, Source
 from divax._src.comparison.summary import Comparison
 from divax._src.comparison.targets import Targets, read_targets
 from divax._src.comparison.temperature import at_one_temperature, without_tempered_perplexity
 
 BLOCK_ELEMENTS = 2**24
 _MOST_BLOCK_ROWS = 2**17  # In short rows, the results outweigh the inputs.
+
+
+class _Measured(NamedTuple):
+    """A block's first row, each side's arrays, and the results, which may still be computing."""
+
+    first: int
+    blocks: list[Block]
+    results: dict[str, Array]
 
 
 def compare_files(
@@ -43,12 +52,14 @@ def compare_files(
 
     A row that holds NaN or has overflowed is refused, or with `allow_nan` has NaN results.
     """
-    sources, (shape, classes) = (p, q), _common_shape(p, q)
+    sources = (p, q)
+    shape, classes = _common_shape(p, q)
     targets = read_targets([p.file, q.file], shape, classes, labels, mask, shift)
-    total, size = math.prod(shape), _block_rows(sources)
+    total = math.prod(shape)
+    size = _block_rows(sources)
     checks = [
         LogitsCheck(x.file.name, x.file.dtype)
-        if isinstance(x, Dense) and x.kind == "logits"
+        if isinstance(x, ClassScores) and x.kind == "logits"
         else None
         for x in sources
     ]
@@ -64,20 +75,12 @@ def compare_files(
                 check.see(block[0], targets.keep[span])
         nan_rows = np.flatnonzero(np.isnan(rows["kl_divergence"][span]))
         if len(nan_rows):
-            _explain(sources, blocks, first, nan_rows, allow_nan)
+            _explain_nan(sources, blocks, first, nan_rows, allow_nan)
         on_rows(span.stop - first)
     for check in filter(None, checks):
         check.conclude()
     tied = rows.pop("tied")
-    blank = (rows["blank_p"] & rows["blank_q"]) | frequent_ties(rows, tied)
-    if blank.any():
-        name, place = q.file.place(int(blank.argmax()))
-        raise ValueError(
-            f"{p.file.name} and {q.file.name} have {blank.sum()} rows that are blank in both, with "
-            f"all their numbers equal. The first is {place} of {name}. If they are padding, skip "
-            "them with --mask; if they were never written, run the models again; if they are "
-            "real, skip them too, as they tell nothing of how the models differ."
-        )
+    _refuse_blank_rows(p, q, (rows["blank_p"] & rows["blank_q"]) | frequent_ties(rows, tied))
     check_order(targets.batchings, rows)
     rows["starts_sequence"] = targets.starts_sequence
     # Worst rows are placed by the side whose batches have more axes, even if those do not join.
@@ -85,6 +88,16 @@ def compare_files(
         p.file.row_shapes, q.file.row_shapes, key=lambda x: (len(joined(x)), min(map(len, x)))
     )
     return Comparison(rows, base, shape, classes, tuple(batches), tied)
+
+
+def _refuse_blank_rows(p: Source, q: Source, blank: np.ndarray) -> None:
+    if blank.any():
+        name, place = q.file.place(int(blank.argmax()))
+        raise ValueError(
+            f"{p.file.name} and {q.file.name} have {blank.sum()} rows that are blank in both, with "
+            f"all their numbers equal. The first is {place} of {name}. If they were never written, "
+            "run the models again. If they are padding, or real ties, skip them with --mask."
+        )
 
 
 def _common_shape(p: Source, q: Source) -> tuple[Shape, int | None]:
@@ -96,14 +109,15 @@ def _common_shape(p: Source, q: Source) -> tuple[Shape, int | None]:
     remedy = "Save the same rows in both, with the classes last."
     if rows_agree:
         remedy = f"If the larger is a padded vocabulary, pass --classes {counts[0]}."
-    first, second = ((*x.file.row_shape, x.classes or x.file.shape[-1]) for x in (p, q))
+    first = (*p.file.row_shape, p.classes or p.file.shape[-1])
+    second = (*q.file.row_shape, q.classes or q.file.shape[-1])
     raise ValueError(
         f"{p.file.name} has shape {first}, but {q.file.name} has shape {second}. {remedy}"
     )
 
 
 def _block_rows(sources: Sequence[Source]) -> int:
-    """A power of two, so that blocks stay aligned and JAX can read a mapped file in place."""
+    """The rows in a block: a power of two, so that JAX can read a mapped file in place."""
     fitting = min(BLOCK_ELEMENTS // max(x.file.shape[-1] for x in sources), _MOST_BLOCK_ROWS)
     if (tallest := max(x.least_rows for x in sources)) > 1:
         fitting = tallest
@@ -122,10 +136,11 @@ def _read_ahead(sources: Sequence[Source], size: int) -> Iterator[list[Block]]:
 
 def _measured_blocks(
     sources: Sequence[Source], targets: Targets, size: int, base: float | None
-) -> Iterator[tuple[int, list[Block], dict[str, Array]]]:
-    """Each block's first row, arrays and results. Every device is given the next one first."""
-    devices, grids = jax.local_devices(), tuple(source.grid for source in sources)
-    running: collections.deque[Any] = collections.deque()
+) -> Iterator[_Measured]:
+    """The blocks in order. One is yielded only once every device has a later one to work on."""
+    devices = jax.local_devices()
+    grids = tuple(source.grid for source in sources)
+    running: collections.deque[_Measured] = collections.deque()
 
     places = zip(itertools.count(0, size), itertools.cycle(devices))
     for blocks, (first, device) in zip(_read_ahead(sources, size), places, strict=False):
@@ -138,25 +153,28 @@ def _measured_blocks(
             keep = block_of(targets.keep, first, size)
             results = compiled_measure_rows(p, q, labels, keep, axis=-1, base=base, grids=grids)
         results = without_tempered_perplexity(results, forms, (p, q))
-        running.append((first, blocks, results))
+        running.append(_Measured(first, blocks, results))
         if len(running) > len(devices):
             yield running.popleft()
     yield from running
 
 
-def _precision_of(blocks: Sequence[Block]) -> Any:
-    """In float32, a float64 probability of 1e-60 would be 0."""
+def _precision_of(blocks: Sequence[Block]) -> AbstractContextManager[object]:
+    """Turns on float64 if a block has it: in float32, a probability of 1e-60 would be 0."""
     return jax.enable_x64(any(block[0].dtype == np.float64 for block in blocks))
 
 
-def _explain(
+def _explain_nan(
     sources: Sequence[Source],
     blocks: Sequence[Block],
     first: int,
     nan_rows: np.ndarray,
     allow_nan: bool,
 ) -> None:
-    """Raises the reason why these rows of a block have NaN results."""
+    """Raises the reason why these rows of a block have NaN results.
+
+    `allow_nan` excuses rows that hold NaN or have overflowed, but no other invalid row.
+    """
     with np.errstate(invalid="ignore"):
         largest = [block[0][nan_rows].max(axis=-1) for block in blocks]
     suspects = np.isfinite(largest[0]) & np.isfinite(largest[1]) | (not allow_nan)

@@ -3,10 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from divax._src.comparison.statistics import percentiles
 from divax._src.comparison.summary import Comparison
+
+
+class Verdict(TypedDict):
+    """A value held to one bound, which is a `max` or a `min`."""
+
+    name: str
+    value: float
+    max: NotRequired[float]
+    min: NotRequired[float]
+    passed: bool
 
 
 @dataclass(frozen=True)
@@ -24,32 +34,34 @@ class Gate:
         """Whether there is any bound."""
         return self != Gate()
 
-    def checks(self, comparison: Comparison, summary: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each bound, its value and whether it passed. A row that is no measurement fails any."""
+    def checks(self, comparison: Comparison, summary: dict[str, Any]) -> list[Verdict]:
+        """A verdict for each bound. With any bound, an infinite, NaN or blank row fails too."""
         if not self.is_set:
             return []
         kl = summary["kl_divergence"]
         rows = comparison.rows
-        most = [("mean KL", kl["mean"], self.max_kl)]
+        upper_bounds = [("mean KL", kl["mean"], self.max_kl)]
         for level, bound in self.max_percentile_kl:
             (value,) = percentiles(rows["kl_divergence"][rows["kept"]], [level])
-            most.append((f"KL at {level:g}%", value, bound))
-        most.append(("worst row's KL", kl["max"], self.max_row_kl))
+            upper_bounds.append((f"KL at {level:g}%", value, bound))
+        upper_bounds.append(("worst row's KL", kl["max"], self.max_row_kl))
         # Two lists with no class in common can read 0 however far apart the models are.
-        if "disjoint_rows" in summary and any(bound is not None for _, _, bound in most):
-            most.append(("rows whose lists share no class", summary["disjoint_rows"], 0))
+        if "disjoint_rows" in summary and any(bound is not None for _, _, bound in upper_bounds):
+            upper_bounds.append(("rows whose lists share no class", summary["disjoint_rows"], 0))
         if self.max_perplexity_ratio is not None:
             labels = summary["labels"]
             # One label that P rules out would make the ratio 0, whatever Q does elsewhere.
             ratio = labels["perplexity_ratio"] if labels["perplexity_p"] < math.inf else math.nan
-            most.append(("perplexity ratio", ratio, self.max_perplexity_ratio))
-        most.append(("infinite or NaN rows", summary["infinite_rows"] + summary["nan_rows"], 0))
+            upper_bounds.append(("perplexity ratio", ratio, self.max_perplexity_ratio))
+        upper_bounds.append(
+            ("infinite or NaN rows", summary["infinite_rows"] + summary["nan_rows"], 0)
+        )
         if "blank_rows" in summary:
-            most.append(("blank rows", summary["blank_rows"], 0))
+            upper_bounds.append(("blank rows", summary["blank_rows"], 0))
         # Each test says what passes, so that NaN fails.
-        checks = [
+        checks: list[Verdict] = [
             {"name": name, "value": value, "max": bound, "passed": value <= bound}
-            for name, value, bound in most
+            for name, value, bound in upper_bounds
             if bound is not None
         ]
         if (least := self.min_top_agreement) is not None:
@@ -60,7 +72,7 @@ class Gate:
         return checks
 
 
-def describe(check: dict[str, Any]) -> str:
+def describe(check: Verdict) -> str:
     """One check as a line of text."""
     bound = f"at most {check['max']:g}" if "max" in check else f"at least {check['min']:g}"
     verdict = "pass" if check["passed"] else "FAIL"

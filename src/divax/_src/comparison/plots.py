@@ -10,8 +10,10 @@ from divax._src.comparison.summary import Comparison
 
 def plot_comparison(comparison: Comparison, title: str) -> Figure:
     """How KL is distributed over the rows, and how it varies with P's entropy."""
-    rows, summary = comparison.rows, comparison.summary()
-    kl, unit = rows["kl_divergence"], summary["unit"]
+    rows = comparison.rows
+    summary = comparison.summary()
+    kl = rows["kl_divergence"]
+    unit = summary["unit"]
     shown = rows["kept"] & (kl > 0) & np.isfinite(kl)
     figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
     histogram, scatter = figure.subplots(1, 2)

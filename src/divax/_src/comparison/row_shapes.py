@@ -22,7 +22,9 @@ def joined(shapes: Sequence[Shape]) -> Shape:
 
 def same_rows(a: Shape, b: Shape) -> bool:
     """Whether merging axes turns one shape into the other: (2, 24) into (48,), but not (24, 2)."""
-    x, y = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
+    # Merging axes only removes running products: {1, 2, 48} becomes {1, 48}.
+    x = {1, *itertools.accumulate(a, operator.mul)}
+    y = {1, *itertools.accumulate(b, operator.mul)}
     return math.prod(a) == math.prod(b) and (x <= y or y <= x)
 
 
@@ -61,4 +63,5 @@ def index_of(row: int, shapes: Sequence[Shape]) -> list[int]:
 
 def block_of(x: np.ndarray, first: int, size: int) -> np.ndarray:
     """`size` entries from `first` on, padded with zeros past the end."""
-    return np.pad(part := x[first : first + size], (0, size - len(part)))
+    part = x[first : first + size]
+    return np.pad(part, (0, size - len(part)))

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import as_int32
@@ -17,6 +18,7 @@ from divax._src.categorical.top_k.files import read_top_k
 from divax._src.categorical.top_k.form import TopK
 from divax._src.categorical.weights import Counts, Probabilities
 from divax._src.comparison.readers.array_file import ArrayFile
+from divax._src.comparison.readers.saved_array import SavedArray
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.row_shapes import Shape, block_of
 
@@ -39,8 +41,8 @@ class Source(ABC):
     Attributes:
         file: The array that has a row for each distribution.
         classes: The number of classes, if it is known.
-        grid: How finely the classes' numbers were stored, if it is they that were.
-        least_rows: The fewest rows that are worth a block.
+        grid: The precision of the stored numbers, if the file has one for each class.
+        least_rows: The height below which a block wastes time.
         temperature: The temperature that the file records.
     """
 
@@ -55,26 +57,23 @@ class Source(ABC):
         return ((_as_floats(x),) for x in self.file.blocks(size))
 
     @abstractmethod
-    def form(self, block: Block, device: Any) -> Categorical:
+    def form(self, block: Block, device: jax.Device) -> Categorical:
         """The block's distributions, on a device."""
 
 
-class Dense(Source):
-    """One number for each class."""
+class ClassScores(Source):
+    """Logits, probabilities or counts: one number for each class."""
 
     def __init__(self, file: ArrayFile, kind: Kind, classes: int | None) -> None:
-        self.file, self.kind = file, kind
+        self.file = file
+        self.kind = kind
         self.classes = _real_classes(file.name, file.shape[-1], classes)
-        self.grid = max(
-            Grid(grid.eps, max(grid.least, step))
-            for dtype, step in {(batch.dtype, batch.step) for batch in file.batches}
-            for grid in [Grid.of(dtype.newbyteorder("="))]
-        )
+        self.grid = max(map(_grid_of, file.batches))
 
     def blocks(self, size: int) -> Iterator[Block]:
         return ((_as_floats(x[:, : self.classes]),) for x in self.file.blocks(size))
 
-    def form(self, block: Block, device: Any) -> Categorical:
+    def form(self, block: Block, device: jax.Device) -> Categorical:
         x = jax.device_put(block[0], device)
         if self.kind == "logits":
             return Logits(x)
@@ -86,7 +85,8 @@ class HiddenStates(Source):
 
     def __init__(self, file: ArrayFile, layer: OutputLayer, classes: int | None) -> None:
         weight = _features_first(layer.weight, file)
-        self.file, self.softcap = file, layer.softcap
+        self.file = file
+        self.softcap = layer.softcap
         self.classes = _real_classes(layer.weight.name, weight.shape[1], classes)
         # Each block reads the whole weight, and so must be tall enough to pay for that.
         self.least_rows = min(len(weight) // 2, 1024)
@@ -99,14 +99,14 @@ class HiddenStates(Source):
                 )
             bias = _as_floats(layer.bias.whole()[: self.classes])
         self._layer = weight[:, : self.classes], bias
-        self._on_device: dict[Any, Any] = {}
+        self._on_device: dict[jax.Device, tuple[Array, Array | None]] = {}
 
     def blocks(self, size: int) -> Iterator[Block]:
         # A float64 layer makes the arithmetic float64, as any float64 file does.
         wide = any(x is not None and x.dtype == np.float64 for x in self._layer)
         return ((x.astype(np.float64) if wide else x,) for (x,) in super().blocks(size))
 
-    def form(self, block: Block, device: Any) -> Categorical:
+    def form(self, block: Block, device: jax.Device) -> Categorical:
         if device not in self._on_device:
             self._on_device[device] = jax.device_put(self._layer, device)
         weight, bias = self._on_device[device]
@@ -119,7 +119,8 @@ class TopKLists(Source):
 
     def __init__(self, file: ArrayFile, classes: int | None) -> None:
         saved = [read_top_k(x.path, without=("log_probs", "indices")) for x in file.batches]
-        self.file, self.indices = file, ArrayFile(file.name, key="indices")
+        self.file = file
+        self.indices = ArrayFile(file.name, key="indices")
         tails = [
             (x.get("log_tail", np.zeros(())), shape)
             for x, shape in zip(saved, file.row_shapes, strict=True)
@@ -151,7 +152,7 @@ class TopKLists(Source):
             tail = () if self.log_tail is None else (block_of(self.log_tail, number * size, size),)
             yield log_probs, as_int32(indices), *tail
 
-    def form(self, block: Block, device: Any) -> Categorical:
+    def form(self, block: Block, device: jax.Device) -> Categorical:
         log_probs, indices, *tail = jax.device_put(block, device)
         return TopK(
             log_probs,
@@ -171,7 +172,13 @@ def open_source(
     if file.batches[0].metadata.get("format") == TOP_K_FORMAT:
         return TopKLists(file, classes)
     is_llama_cpp = file.batches[0].labels is not None
-    return Dense(file, "logits" if is_llama_cpp else kind, classes)
+    return ClassScores(file, "logits" if is_llama_cpp else kind, classes)
+
+
+def _grid_of(batch: SavedArray) -> Grid:
+    """The dtype's grid, made no finer than the step that the format rounds to."""
+    grid = Grid.of(batch.dtype.newbyteorder("="))
+    return Grid(grid.eps, max(grid.least, batch.step))
 
 
 def _fits(x: np.ndarray, shape: Shape) -> bool:

@@ -2,9 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+
+
+class Spread(TypedDict):
+    """How one quantity is distributed over the rows."""
+
+    mean: float | None
+    standard_error: float | None
+    clustered_standard_error: float | None
+    min: float | None
+    percentiles: dict[str, float | None]
+    max: float | None
 
 
 def mean(x: np.ndarray) -> float | None:
@@ -18,7 +29,8 @@ def percentiles(x: np.ndarray, levels: Sequence[float]) -> list[float | None]:
         return [None] * len(levels)
     ordered = np.sort(x)  # Vectorised, and so faster than selecting several places. NaN is last.
     places = np.divide(levels, 100) * (len(x) - 1)
-    low, high = (ordered[f(places).astype(int)].astype(float) for f in (np.floor, np.ceil))
+    low = ordered[np.floor(places).astype(int)].astype(float)
+    high = ordered[np.ceil(places).astype(int)].astype(float)
     with np.errstate(invalid="ignore"):
         values = np.where(high == np.inf, high, low + (high - low) * (places % 1))
     return [math.nan] * len(levels) if np.isnan(ordered[-1]) else values.tolist()
@@ -34,30 +46,32 @@ def clusters(starts_sequence: np.ndarray, kept: np.ndarray) -> np.ndarray:
     # A sequence starts after as many kept rows as there are rows before it, less the masked ones.
     firsts = np.flatnonzero(starts_sequence)
     starts = np.union1d([0], firsts - np.searchsorted(np.flatnonzero(~kept), firsts))
-    if len(starts := starts[starts < count]) > 1:
+    starts = starts[starts < count]
+    if len(starts) > 1:
         return starts
     return np.linspace(0, count, math.isqrt(count), endpoint=False, dtype=int)
 
 
-def spread(x: np.ndarray, cluster_starts: np.ndarray, levels: Sequence[float]) -> dict[str, Any]:
+def spread(x: np.ndarray, cluster_starts: np.ndarray, levels: Sequence[float]) -> Spread:
     """The mean, its standard errors, and the percentiles."""
     least, *middle, most = percentiles(x, [0, *levels, 100])
-    errors = [None, None]
+    error = None
+    clustered_error = None
     if len(x) and np.isfinite(x).all():
         deviations = x - x.mean(dtype=np.float64)
-        groups = deviations, np.add.reduceat(deviations, cluster_starts)
-        errors = [_standard_error(sums, len(x)) for sums in groups]
+        error = _standard_error(deviations, len(x))
+        clustered_error = _standard_error(np.add.reduceat(deviations, cluster_starts), len(x))
     return {
         "mean": mean(x),
-        "standard_error": errors[0],
-        "clustered_standard_error": errors[1],
+        "standard_error": error,
+        "clustered_standard_error": clustered_error,
         "min": least,
         "percentiles": {f"{level:g}": value for level, value in zip(levels, middle, strict=True)},
         "max": most,
     }
 
 
-def _standard_error(sums: np.ndarray, rows: int) -> Any:
+def _standard_error(sums: np.ndarray, rows: int) -> float | None:
     """√(G/(G - 1) Σ s²)/n, where s is the sum of x - mean in each of G independent groups."""
     groups = len(sums)
     return math.sqrt(groups / (groups - 1) * (sums @ sums)) / rows if groups > 1 else None

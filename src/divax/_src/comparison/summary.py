@@ -15,9 +15,9 @@ from divax._src.categorical.labels import Labels
 from divax._src.comparison import row_shapes
 from divax._src.comparison.blank_rows import frequent_ties
 from divax._src.comparison.per_row import compiled_measure_rows, measure_rows
+from divax._src.comparison.printing import as_table
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.statistics import clusters, largest, mean, spread
-from divax._src.comparison.table import as_table
 from divax._src.comparison.targets import IGNORED_LABEL, SHIFT_REMEDY, misalignment, shifted_targets
 from divax._src.comparison.temperature import at_one_temperature, without_tempered_perplexity
 from divax._src.core.form import Numbers, real_array
@@ -29,8 +29,13 @@ from divax._src.families.adapters import Distribution, as_form
 PERCENTILES = (1, 10, 50, 90, 99, 99.9)
 _UNITS: dict[float | None, str] = {None: "nats", 2: "bits"}
 _MEANS = (
-    *("entropy_p", "entropy_q", "cross_entropy", "reverse_kl", "js_divergence"),
-    *("total_variation", "rounding_kl"),
+    "entropy_p",
+    "entropy_q",
+    "cross_entropy",
+    "reverse_kl",
+    "js_divergence",
+    "total_variation",
+    "rounding_kl",
 )
 
 
@@ -141,10 +146,13 @@ class Comparison:
 
 
 def _label_summary(kept: Callable[[str], np.ndarray], groups: np.ndarray) -> dict[str, Any]:
+    """Accuracies, perplexities exp(-mean log p(label)), and the change in p(label)."""
+
     def exp_of_mean(x: np.ndarray) -> float | None:
         return float(np.exp(x.mean(dtype=np.float64))) if len(x) else None
 
-    log_p, log_q = kept("label_log_prob_p"), kept("label_log_prob_q")
+    log_p = kept("label_log_prob_p")
+    log_q = kept("label_log_prob_q")
     both = slice(min(len(log_p), len(log_q)))  # No rows, if either side is a TopK.
     change = np.exp(log_q[both]) - np.exp(log_p[both])
     with np.errstate(over="ignore", invalid="ignore"):
@@ -164,6 +172,11 @@ def _categorical(distribution: Distribution, name: str) -> Categorical:
     if not isinstance(form, Categorical):
         raise TypeError(f"compare does not take {type(form).__name__}. Give a categorical form.")
     return form
+
+
+def _grid(form: Categorical) -> Grid | None:
+    """The precision of a form that has one number for each class."""
+    return Grid.of(form.x.dtype) if isinstance(form, Dense) else None
 
 
 def compare(
@@ -209,11 +222,11 @@ def compare(
         raise ValueError("base must be above 1: use 2 for bits, None for nats.")
     if labels is not None and not isinstance(labels, Labels):
         labels = Labels(labels, ignore=IGNORED_LABEL)
-    keep: Any = None if mask is None else real_array(mask, "mask")
+    keep: Numbers | None = None if mask is None else real_array(mask, "mask")
     given = [_categorical(p, "p"), _categorical(q, "q")]
     forms = dict(zip("pq", at_one_temperature(given, "pq"), strict=True))
     axis = Keywords(axis).checked().axis
-    # Such a pair only agrees or not: it is measured over two classes that stand in for the real.
+    # Two Labels with no class count only agree or not, and are measured over two stand-in classes.
     uncounted = all(isinstance(x, Labels) and x.classes is None for x in forms.values())
     if uncounted and labels is not None:
         raise ValueError("To score Labels against labels, pass Labels(..., classes=).")
@@ -229,11 +242,13 @@ def compare(
     ):
         raise ValueError(f"labels has one more token than the rows, {layout.batch}. {SHIFT_REMEDY}")
     arguments = *(form.with_traced_options() for form in forms.values()), labels, keep
-    grids = tuple(Grid.of(x.x.dtype) if isinstance(x, Dense) else None for x in forms.values())
-    settings: dict[str, Any] = {"axis": axis, "base": base and float(base), "grids": grids}
-    results = in_host_precision(functools.partial(compiled_measure_rows, **settings), *arguments)
+    grids = (_grid(forms["p"]), _grid(forms["q"]))
+    base_as_float = base and float(base)
+    compiled = functools.partial(compiled_measure_rows, axis=axis, base=base_as_float, grids=grids)
+    results = in_host_precision(compiled, *arguments)
     if np.isnan(results["kl_divergence"]).any():  # Outside jit, an invalid row raises its cause.
-        in_host_precision(functools.partial(measure_rows, **settings), *arguments)
+        eager = functools.partial(measure_rows, axis=axis, base=base_as_float, grids=grids)
+        in_host_precision(eager, *arguments)
     results = without_tempered_perplexity(results, given, list(forms.values()))
     rows = {name: np.asarray(x).ravel() for name, x in results.items()}
     tied = rows.pop("tied")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,8 +87,8 @@ def shifted_targets(
     if labels is None:
         raise ValueError("shift=True needs token ids to shift. Give them as labels.")
 
-    def flat(name: str, x: Any) -> tuple[_Tokens, np.ndarray]:
-        x = np.asarray(x)
+    def flat(name: str, numbers: Numbers) -> tuple[_Tokens, np.ndarray]:
+        x = np.asarray(numbers)
         if x.ndim == 0:
             x = np.broadcast_to(x, shape)
         elif x.ndim == len(shape):  # As in a measure, an axis of length 1 is repeated.
@@ -196,6 +196,7 @@ def _label_values(labels: ArrayFile, classes: int | None) -> np.ndarray:
 def _refuse(
     file: ArrayFile, bad: np.ndarray, values: np.ndarray, remedy: str, preposition: str = "in"
 ) -> None:
+    """Raises for the first `bad` row, with its value and its place in the file."""
     if bad.any():
         name, place = file.place(int(bad.argmax()))
         raise ValueError(f"{name} has {values[bad.argmax()]:g} {preposition} {place}. {remedy}")
@@ -205,10 +206,13 @@ def misalignment(rows: dict[str, np.ndarray], shift: bool) -> str | None:
     """A warning if P predicts its neighbours' labels far better than its own."""
     if "label" not in rows:
         return None
-    top, labels, kept = rows["top_class_p"], rows["label"], rows["kept"]
+    top = rows["top_class_p"]
+    labels = rows["label"]
+    kept = rows["kept"]
     step = 1 if shift else -1
     pairs = kept & np.roll(kept, step)
-    own, other = (np.count_nonzero(pairs & (top == x)) for x in (labels, np.roll(labels, step)))
+    own = np.count_nonzero(pairs & (top == labels))
+    other = np.count_nonzero(pairs & (top == np.roll(labels, step)))
     if other < 2 * own + 20:
         return None
     neighbour = "previous" if shift else "next"

@@ -1,14 +1,19 @@
-"""One array, which may have been saved as many batches in many files."""
+"""One array, saved as any number of batches in a file, a folder or the files of a pattern."""
 
+import glob
 import itertools
 import math
+import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from divax._src.comparison import row_shapes
-from divax._src.comparison.readers.formats import read_file
-from divax._src.comparison.readers.locating import locate
+from divax._src.comparison.readers.formats import SUFFIXES, read_file
+
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 class ArrayFile:
@@ -20,7 +25,8 @@ class ArrayFile:
 
     def __init__(self, argument: str, has_classes: bool = True, key: str | None = None) -> None:
         paths, wanted = locate(argument)
-        self.name, self.paths = argument, paths
+        self.name = argument
+        self.paths = paths
         batches = [batch for path in paths for batch in read_file(path, key or wanted)]
         self.batches = [batch for batch in batches if math.prod(batch.shape)]
         first = (self.batches or batches)[0]
@@ -62,7 +68,8 @@ class ArrayFile:
 
     def whole(self) -> np.ndarray:
         """The whole array."""
-        values, start = np.empty(math.prod(self.shape), self.dtype), 0
+        values = np.empty(math.prod(self.shape), self.dtype)
+        start = 0
         for batch in self.batches:
             for rows in batch.read([(0, batch.rows)]):
                 values[start : start + rows.size] = rows.ravel()
@@ -83,3 +90,54 @@ class ArrayFile:
         """The file that holds a row and where it is there, as words for a message."""
         name, row, index = self.find(row)
         return name, f"row {row}" + (f" (at {index})" if len(index) > 1 else "")
+
+
+def locate(argument: str) -> tuple[list[Path], str | None]:
+    """The files and the array's name in `FILES` or `FILES:NAME`. Either may contain colons."""
+    if not argument:  # `Path` would take it for the current folder.
+        raise ValueError("A file's name is empty. Is a shell variable unset?")
+    for cut in [len(argument), *(n for n, letter in enumerate(argument) if letter == ":" and n)]:
+        if paths := _files(argument[:cut]):
+            return sorted(paths, key=_natural_order), argument[cut + 1 :] or None
+    state = "is not a regular file" if Path(argument).exists() else "does not exist"
+    raise ValueError(f"{argument} {state}. Give a file, a folder or a pattern that matches files.")
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Puts batch_2 before batch_10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(str(path)))]
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The files that match. Brackets are read as part of a name first, and then as a set."""
+    folder = next((x for x in pattern.parents if x.is_dir()), Path())
+    rest = str(pattern.relative_to(folder))
+    for reading in (rest.replace("[", "[[]"), rest):
+        matches = [folder / name for name in glob.glob(reading, root_dir=folder)]
+        if files := [match for match in matches if match.is_file()]:
+            return files
+    return []
+
+
+def _files(text: str) -> list[Path]:
+    path = Path(os.path.expanduser(text))  # The shell leaves ~ alone in a quoted pattern.
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        return _matches(path)
+    files = sorted(x for x in path.glob("[!.]*") if x.suffix.lower() in SUFFIXES)
+    if not files:
+        raise ValueError(
+            f"{path} has no {', '.join(SUFFIXES)} files. For others, give a pattern in quotes, "
+            f"such as '{path / '*.bin'}'."
+        )
+    # Joining logits_0.npy to labels_0.npy, or to another model's logits, would be silently wrong.
+    patterns = {_NUMBER.sub("*", file.name): file.name for file in files}
+    if len(patterns) > 1:
+        pattern = next(iter(patterns))
+        first, second = list(patterns.values())[:2]
+        raise ValueError(
+            f"{path} holds {first} and {second}, which are not numbered batches of one array. "
+            f"Give a pattern in quotes, such as '{path / pattern}'."
+        )
+    return files

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from divax._src.comparison.readers import llama_cpp
-from divax._src.comparison.readers.batch import Batch
 from divax._src.comparison.readers.npy import read_npy
 from divax._src.comparison.readers.npz import read_npz
 from divax._src.comparison.readers.pytorch import is_pytorch, read_pytorch
 from divax._src.comparison.readers.safetensors import read_safetensors
+from divax._src.comparison.readers.saved_array import SavedArray
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".kld")
 _SAVE = "and save the array with numpy.save."
@@ -29,7 +29,7 @@ _OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
 }
 
 
-def read_file(path: Path, wanted: str | None) -> list[Batch]:
+def read_file(path: Path, wanted: str | None) -> list[SavedArray]:
     """The batches of the file's array; of the `wanted` one, if it has several."""
     with path.open("rb") as stream:
         start = stream.read(64)

@@ -19,7 +19,13 @@ import numpy as np
 from jax import Array
 
 from divax._src.backends.fusion import fused
-from divax._src.comparison.readers.batch import Batch, Spans, choose, damaged, mapped_rows
+from divax._src.comparison.readers.saved_array import (
+    SavedArray,
+    Spans,
+    choose,
+    damaged,
+    mapped_rows,
+)
 
 MAGIC = b"_logits_"
 # The codes span at most 16 nats below the top logit.
@@ -28,18 +34,21 @@ _WIDEST_STEP = 16 / 65535
 _MASS_RESOLUTION = 2e-6
 
 
-def read_llama_cpp(path: Path, wanted: str | None) -> list[Batch]:
+def read_llama_cpp(path: Path, wanted: str | None) -> list[SavedArray]:
     """The log-probabilities, of shape `(chunks, scored tokens, classes)`, with their labels."""
     choose(path, [""], wanted)
     sizes = np.fromfile(path, np.int32, 3, offset=len(MAGIC))
     if len(sizes) < 3 or sizes.min() < 1:
         raise damaged(path, "llama-perplexity wrote no logits: was its text too short?")
     context, classes, chunks = sizes.tolist()
-    first_label, tokens_start = context // 2 + 1, len(MAGIC) + sizes.nbytes
-    shape, width = (chunks, context - first_label, classes), 4 + classes + classes % 2
+    first_label = context // 2 + 1
+    tokens_start = len(MAGIC) + sizes.nbytes
+    shape = (chunks, context - first_label, classes)
+    width = 4 + classes + classes % 2
     start = tokens_start + 4 * chunks * context
     # The writer does not check its writes, so a full disk leaves a short file and no error.
-    size, expected = path.stat().st_size, start + 2 * chunks * shape[1] * width
+    size = path.stat().st_size
+    expected = start + 2 * chunks * shape[1] * width
     if size != expected:
         raise damaged(path, f"its {chunks} chunks take {expected} bytes, but it has {size}")
     tokens = np.fromfile(path, np.int32, chunks * context, offset=tokens_start)
@@ -50,7 +59,7 @@ def read_llama_cpp(path: Path, wanted: str | None) -> list[Batch]:
             scale, floor = np.split(records[:, :4].view(np.float32), 2, axis=1)
             yield np.asarray(_decode(records, scale, floor, classes))
 
-    return [Batch(path, shape, np.dtype(np.float32), read, labels=labels, step=_WIDEST_STEP)]
+    return [SavedArray(path, shape, np.dtype(np.float32), read, labels=labels, step=_WIDEST_STEP)]
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -65,7 +74,8 @@ def _log_probabilities(codes: Array, scale: Array, floor: Array) -> list[Array]:
     hold 0.5% of a large vocabulary's mass, and at 0 they would make KL infinite.
     """
     codes = codes.astype(jnp.float32)
-    logs, clipped = scale * codes + floor, (codes == 0) & (scale > 0.9999 * _WIDEST_STEP)
+    logs = scale * codes + floor
+    clipped = (codes == 0) & (scale > 0.9999 * _WIDEST_STEP)
     left = 1 - jnp.sum(jnp.where(clipped, 0, jnp.exp(logs)), axis=-1, keepdims=True)
     count = jnp.sum(clipped.astype(jnp.float32), axis=-1, keepdims=True)
     share = jnp.log(jnp.maximum(left, _MASS_RESOLUTION) / jnp.maximum(count, 1))

@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from divax._src.comparison.readers.batch import (
-    Batch,
+from divax._src.comparison.readers.saved_array import (
+    SavedArray,
     Spans,
     choose,
     damaged,
@@ -40,15 +40,16 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_npy(path: Path, wanted: str | None) -> list[Batch]:
+def read_npy(path: Path, wanted: str | None) -> list[SavedArray]:
     """Every array in the file: `numpy.save` to an open file appends one after another."""
     choose(path, [""], wanted)
-    batches, size = [], path.stat().st_size
+    batches = []
+    size = path.stat().st_size
     with path.open("rb") as stream:
         while stream.tell() < size:
             header = read_header(path, stream, size)
             read = functools.partial(_rows, path, header)
-            batches.append(Batch(path, header.shape, header.dtype, read))
+            batches.append(SavedArray(path, header.shape, header.dtype, read))
             stream.seek(header.offset + header.nbytes)
     return batches
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from divax._src.comparison.readers.batch import Batch, Spans, choose, damaged, row_width
 from divax._src.comparison.readers.npy import read_header, transposed_rows
+from divax._src.comparison.readers.saved_array import SavedArray, Spans, choose, damaged, row_width
 
-_ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_BYTES = 22
 _ENCRYPTED = 1  # A bit of a member's flags.
 # What zipfile and its decompressors raise. bz2's error, and a wild offset's, is an OSError.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, UnicodeDecodeError)
@@ -37,7 +38,7 @@ def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise damaged(path, error) from None
 
 
-def read_npz(path: Path, wanted: str | None) -> list[Batch]:
+def read_npz(path: Path, wanted: str | None) -> list[SavedArray]:
     """One array of the archive."""
     with open_archive(path) as archive:
         _check_nothing_appended(path, archive)
@@ -51,7 +52,7 @@ def read_npz(path: Path, wanted: str | None) -> list[Batch]:
         raise ValueError(
             f"{path} has more bytes in {member.filename} than one array. Unzip it, and give that."
         )
-    return [Batch(path, header.shape, header.dtype, functools.partial(_rows, path, member))]
+    return [SavedArray(path, header.shape, header.dtype, functools.partial(_rows, path, member))]
 
 
 def _rows(path: Path, member: zipfile.ZipInfo, spans: Spans) -> Iterator[np.ndarray]:

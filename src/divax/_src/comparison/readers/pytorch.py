@@ -5,13 +5,23 @@ import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 
-from divax._src.comparison.readers.batch import Batch, Spans, choose, damaged, not_real_numbers
 from divax._src.comparison.readers.npz import open_archive
+from divax._src.comparison.readers.saved_array import (
+    SavedArray,
+    Spans,
+    choose,
+    damaged,
+    not_real_numbers,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Before this, a crafted file could run code even with weights_only=True (CVE-2026-24747).
 _SAFE_TORCH = "2.10"
@@ -25,7 +35,7 @@ def is_pytorch(path: Path) -> bool:
         return any(name.endswith("/data.pkl") for name in archive.namelist())
 
 
-def read_pytorch(path: Path, wanted: str | None) -> list[Batch]:
+def read_pytorch(path: Path, wanted: str | None) -> list[SavedArray]:
     """The tensors of one name. A list's items are batches; keys and places in tuples are names."""
     with open_archive(path) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
@@ -34,12 +44,12 @@ def read_pytorch(path: Path, wanted: str | None) -> list[Batch]:
     name = choose(path, list(loaded), wanted)
     reader = _Reader(path, name, len(loaded[name]))
     return [
-        Batch(path, tuple(x.shape), _dtype(path, x), functools.partial(reader.rows, number))
+        SavedArray(path, tuple(x.shape), _dtype(path, x), functools.partial(reader.rows, number))
         for number, x in enumerate(loaded[name])
     ]
 
 
-def _import_torch(path: Path) -> Any:
+def _import_torch(path: Path) -> ModuleType:
     remedy = f"Install it with: pip install 'torch>={_SAFE_TORCH}'"
     try:
         import torch
@@ -50,7 +60,7 @@ def _import_torch(path: Path) -> Any:
     return torch
 
 
-def _load(path: Path) -> dict[str, list[Any]]:
+def _load(path: Path) -> dict[str, list["Tensor"]]:
     """The file's tensors by name, mapped and not yet read."""
     torch = _import_torch(path)
     try:
@@ -62,9 +72,9 @@ def _load(path: Path) -> dict[str, list[Any]]:
         ) from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise damaged(path, str(error).partition("\n")[0][:100]) from None
-    tensors: dict[str, list[Any]] = {}
+    tensors: dict[str, list[Tensor]] = {}
 
-    def collect(x: Any, keys: tuple[Any, ...]) -> None:
+    def collect(x: object, keys: tuple[object, ...]) -> None:
         if isinstance(x, torch.Tensor):
             tensors.setdefault(".".join(map(str, keys)), []).append(x.detach())
         elif isinstance(x, dict | tuple | list):
@@ -75,7 +85,7 @@ def _load(path: Path) -> dict[str, list[Any]]:
     return tensors
 
 
-def _dtype(path: Path, tensor: Any) -> np.dtype:
+def _dtype(path: Path, tensor: "Tensor") -> np.dtype:
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_meta:
         raise ValueError(f"{path} holds a sparse, nested or meta tensor. Save a dense one.")
     # torch and JAX name their dtypes alike. JAX has none of the quantised ones.
@@ -89,15 +99,19 @@ class _Reader:
     """Reads a list of tensors in order, and lets go of the file after the last."""
 
     def __init__(self, path: Path, name: str, count: int) -> None:
-        self.path, self.name, self.count = path, name, count
-        self.tensors: list[Any] = []
+        self.path = path
+        self.name = name
+        self.count = count
+        self.tensors: list[Tensor] = []
         self.resident = 0
 
     def rows(self, number: int, spans: Spans) -> Iterator[np.ndarray]:
+        """The rows of the tensor with this number, a span at a time."""
         torch = _import_torch(self.path)
         for start, stop in spans:
             if not self.tensors or self.resident > _RELOAD_BYTES:
-                self.tensors, self.resident = _load(self.path)[self.name], 0
+                self.tensors = _load(self.path)[self.name]
+                self.resident = 0
             tensor = torch.atleast_2d(self.tensors[number])
             if tensor.is_contiguous():
                 rows = tensor.flatten(end_dim=-2)[start:stop]

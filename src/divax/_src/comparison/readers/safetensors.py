@@ -9,8 +9,8 @@ import numpy as np
 import safetensors
 
 from divax._src.categorical.top_k.files import FORMAT as TOP_K_FORMAT
-from divax._src.comparison.readers.batch import (
-    Batch,
+from divax._src.comparison.readers.saved_array import (
+    SavedArray,
     choose,
     damaged,
     mapped_rows,
@@ -31,7 +31,7 @@ _DTYPES = {
 }
 
 
-def read_safetensors(path: Path, wanted: str | None) -> list[Batch]:
+def read_safetensors(path: Path, wanted: str | None) -> list[SavedArray]:
     """One array of the file; of a saved `TopK`, by default its log-probabilities.
 
     The library validates the file. It cannot hand float8 to NumPy, and it copies what it reads,
@@ -39,11 +39,13 @@ def read_safetensors(path: Path, wanted: str | None) -> list[Batch]:
     """
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names, metadata = file.keys(), file.metadata() or {}
+            names = file.keys()
+            metadata = file.metadata() or {}
             if wanted is None and metadata.get("format") == TOP_K_FORMAT:
                 wanted = "log_probs"
             name = choose(path, names, wanted)
-            shape, kind = tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype()
+            shape = tuple(file.get_slice(name).get_shape())
+            kind = file.get_slice(name).get_dtype()
     except safetensors.SafetensorError as error:
         raise damaged(path, error) from None
     if kind not in _DTYPES:
@@ -53,4 +55,4 @@ def read_safetensors(path: Path, wanted: str | None) -> list[Batch]:
         offset = stream.tell() + header[name]["data_offsets"][0]
     dtype = np.dtype(_DTYPES[kind])
     read = functools.partial(mapped_rows, path, offset, dtype, row_width(shape))
-    return [Batch(path, shape, dtype, read, metadata)]
+    return [SavedArray(path, shape, dtype, read, metadata)]

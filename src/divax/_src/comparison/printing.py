@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from divax._src.comparison.statistics import Spread
+
 _MEANS = {
     "H(P)": "entropy_p",
     "H(Q)": "entropy_q",
@@ -24,6 +26,7 @@ def as_table(summary: dict[str, Any]) -> str:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each line of the table, as a name and a value."""
     kl = summary["kl_divergence"]
     yield "KL(P||Q), mean", _estimate(kl)
     if summary["infinite_rows"] or summary["nan_rows"]:
@@ -60,7 +63,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _worst(rows: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Five to a line, or one to a line if they have files."""
+    """The worst rows: five to a line, or one to a line if they name their files."""
     texts = [
         f"{row['index']} {row['kl_divergence']:.3g}"
         + (f" in {row['file']} at {row['index_in_file']}" if "file" in row else "")
@@ -79,15 +82,14 @@ def _share(x: float | None) -> str:
     return "-" if x is None else f"{x:.2%}"
 
 
-def _estimate(x: dict[str, Any]) -> str:
-    """With the larger standard error, as the clustered one is erratic for a few sequences."""
-    errors = [
-        x[key] for key in ("standard_error", "clustered_standard_error") if x[key] is not None
-    ]
+def _estimate(x: Spread) -> str:
+    """The mean +- the larger standard error, as the clustered one is erratic for few sequences."""
+    both = (x["standard_error"], x["clustered_standard_error"])
+    errors = [error for error in both if error is not None]
     return _number(x["mean"]) + (f" +- {max(errors):.2g}" if errors else "")
 
 
-def _percentiles(x: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _percentiles(x: Spread) -> Iterator[tuple[str, str]]:
     yield "  minimum", _number(x["min"])
     yield from ((f"  {level}%", _number(value)) for level, value in x["percentiles"].items())
     yield "  maximum", _number(x["max"])

@@ -16,7 +16,7 @@ Spans = Iterable[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Batch:
+class SavedArray:
     """One saved array. It holds no file open, as a folder may have thousands.
 
     Attributes:
@@ -54,7 +54,8 @@ def mapped_rows(
     """Reads rows that are stored one after another from byte `offset`, without copying them."""
     for start, stop in spans:
         # Mapping afresh for each span keeps the resident memory flat.
-        first, size = (rows * width * dtype.itemsize for rows in (start, stop - start))
+        first = start * width * dtype.itemsize
+        size = (stop - start) * width * dtype.itemsize
         data = np.asarray(np.memmap(file, np.uint8, "r", offset + first, size))
         data[::PAGESIZE].max()  # Wait for the disk here, and not in the threads that compute.
         yield data.view(dtype).reshape(-1, width)
