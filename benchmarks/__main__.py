@@ -138,7 +138,8 @@ def main() -> int:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
-    setting, results = _setting(), []
+    setting = _setting()
+    results = []
     text = "".join(f"- {name}: {value}\n" for name, value in setting.items())
     print(text, end="")
     for suite in options.suite or DEFAULT_SUITES:

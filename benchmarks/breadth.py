@@ -20,7 +20,8 @@ import jax
 import numpy as np
 
 import divax as dx
-from benchmarks.cases import SMALL, Case, all_cases
+from benchmarks.case import SMALL, Case
+from benchmarks.cases import all_cases
 from benchmarks.race import (
     Entrant,
     Function,
@@ -34,8 +35,10 @@ from benchmarks.race import (
 
 MODES = ("value", "gradient")
 # The targets for the geometric mean of the speeds, in each mode.
-FROM_LOGITS, WHOLE_TABLE = {"value": 2, "gradient": 2.5}, {"value": 1.5, "gradient": 1.5}
-FIRST_CALL_SECONDS, FIRST_CALL_FACTOR = 0.5, 3
+FROM_LOGITS = {"value": 2, "gradient": 2.5}
+WHOLE_TABLE = {"value": 1.5, "gradient": 1.5}
+FIRST_CALL_SECONDS = 0.5
+FIRST_CALL_FACTOR = 3
 TEMPORARY_INPUTS = 0.3
 # Loose enough for a gradient in bfloat16, and for the line's own rounding on long rows.
 AGREEMENT = 0.02
@@ -111,7 +114,8 @@ def measure(case: Case, seed: int, seconds: float, peers: Sequence[str]) -> Iter
         entrants = _entrants(case, inputs, mode, peers)
         _check_agreement(case, mode, entrants)
         ms = {row["entrant"]: row["ms"] for row in race(case.title, entrants, seconds)}
-        ours, line = entrants["divax"], entrants["textbook"]
+        ours = entrants["divax"]
+        line = entrants["textbook"]
         memory = [
             None if x.temporary_bytes is None else x.temporary_bytes / input_bytes
             for x in (ours, line)

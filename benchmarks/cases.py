@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,63 +13,18 @@ import optax
 
 import divax as dx
 from benchmarks import textbook as tb
+from benchmarks.case import ELEMENTWISE_FLOOR, MATRIX_FLOOR, SMALL, Case, Draw, Shape
+from benchmarks.estimator_cases import estimator_cases
+from benchmarks.family_cases import family_cases
 from benchmarks.measures import TASKS
 from benchmarks.race import Function
 from divax import extend
 
 ELEMENTS = 2_000_000
-SMALL = (256, 10)
-# The least share of the textbook line's speed that a case may have.
-FLOOR, ELEMENTWISE_FLOOR, MATRIX_FLOOR = 0.8, 0.6, 0.5
-ALPHA, TEMPERATURE, SMOOTHING, SOFTCAP = 2.0, 1.7, 0.1, 30.0
-
-Shape = tuple[int, ...]
-Draw = Callable[[np.random.Generator, Shape], Any]
-
-
-@dataclass(frozen=True)
-class Case:
-    """One computation, as divax and its rivals spell it. Gradients are in the last input.
-
-    Attributes:
-        name: What is computed.
-        draws: For each input, how to draw it at a shape.
-        ours: divax's call. It takes the inputs and `reduction`.
-        textbook: The textbook line, which gives one value a row.
-        floor: The least share of the line's speed that divax may have.
-        from_logits: Whether it counts among the categorical measures from logits.
-        categorical: Whether its gradient is held to the limit on temporary memory.
-        gradient: Whether it is also timed with its gradient.
-        renormalises: Whether divax renormalises Q, which adds a constant to a row's gradient.
-        on_host: Whether `ours` returns NumPy arrays, and so cannot be jitted.
-        random: Whether the entrants draw different noise, so that only their moments agree.
-        peers: The same in optax, distrax and torch.
-        shape: The shape of the main input.
-    """
-
-    name: str
-    draws: tuple[Draw, ...]
-    ours: Function
-    textbook: Function
-    floor: float = FLOOR
-    from_logits: bool = False
-    categorical: bool = False
-    gradient: bool = True
-    renormalises: bool = False
-    on_host: bool = False
-    random: bool = False
-    peers: Mapping[str, Function] = field(default_factory=dict)
-    shape: Shape = ()
-
-    @property
-    def title(self) -> str:
-        """The name and the shape."""
-        return f"{self.name}, {' × '.join(map(str, self.shape))}"
-
-    def inputs(self, seed: int) -> list[Any]:
-        """Easy inputs, on which the textbook line is accurate."""
-        rng = np.random.default_rng(seed)
-        return [jax.device_put(draw(rng, self.shape)) for draw in self.draws]
+ALPHA = 2.0
+TEMPERATURE = 1.7
+SMOOTHING = 0.1
+SOFTCAP = 30.0
 
 
 def _logits(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -486,7 +441,9 @@ def _pairwise() -> Iterator[Case]:
 
     yield case("kl_divergence", dx.kl_divergence, tb.pairwise_kl)
     yield case("cross_entropy", dx.cross_entropy, tb.pairwise_cross_entropy)
-    yield case("lambda of kl_divergence", lambda p, q: dx.kl_divergence(p, q), tb.pairwise_kl)
+    yield case(
+        "partial of kl_divergence", functools.partial(dx.kl_divergence, base=math.e), tb.pairwise_kl
+    )
     for measure, line in (
         (dx.total_variation, tb.total_variation),
         (dx.hellinger_distance, tb.hellinger),
@@ -572,10 +529,8 @@ def _tables() -> Iterator[Case]:
 
 def all_cases(seed: int, scale: float = 1) -> Iterator[Case]:
     """Every case, at shapes drawn from `seed`. A large input has `scale * ELEMENTS` elements."""
-    from benchmarks.estimator_cases import estimator_cases  # That needs `Case`.
-    from benchmarks.family_cases import family_cases
-
-    rng, elements = np.random.default_rng(seed), scale * ELEMENTS
+    rng = np.random.default_rng(seed)
+    elements = scale * ELEMENTS
 
     def between(low: float, high: float) -> int:
         return max(4, round(low * (high / low) ** rng.random()))
@@ -598,8 +553,10 @@ def all_cases(seed: int, scale: float = 1) -> Iterator[Case]:
     def alone(*cases: Case) -> list[Case]:
         return [replace(case, peers={}) for case in cases]
 
-    main, weights = _main_measures(), list(_of_weights())
-    (top_k, linear), (beta, dirichlet, gaussian) = _compressed(), _families()
+    main = _main_measures()
+    weights = list(_of_weights())
+    top_k, linear = _compressed()
+    beta, dirichlet, gaussian = _families()
     yield from at(medium, *main, *_other_measures(), *_variants(main), *weights)
     yield from at(medium, *_second_order(), _compare(), top_k)
     yield from at(medium, *_training())

@@ -20,7 +20,8 @@ from jax.experimental import topologies
 
 import divax as dx
 from benchmarks.breadth import with_gradient
-from benchmarks.cases import SMALL, all_cases
+from benchmarks.case import SMALL
+from benchmarks.cases import all_cases
 from benchmarks.measures import TASKS
 from benchmarks.race import Function
 

@@ -17,10 +17,13 @@ from scipy.spatial import KDTree
 
 import divax as dx
 from benchmarks import textbook as tb
-from benchmarks.cases import ELEMENTWISE_FLOOR, Case, Draw, Shape
+from benchmarks.case import ELEMENTWISE_FLOOR, Case, Draw, Shape
 from benchmarks.race import installed
 
-K, SAMPLES, CLASSES, MEMBERS = 3, 32, 50, 4
+K = 3
+SAMPLES = 32
+CLASSES = 50
+MEMBERS = 4
 Parameters = tuple[Array, Array, Array]
 
 
@@ -50,7 +53,8 @@ def _log_radius(x: Array, y: Array, k: int) -> Array:
 
 
 def _knn_entropy(x: Array) -> Array:
-    (n, d), unit = x.shape, x.std(0)
+    n, d = x.shape
+    unit = x.std(0)
     log_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1) + jnp.log(unit).sum()
     radius = _log_radius(x / unit[None], x / unit[None], K + 1)
     return digamma(float(n)) - digamma(float(K)) + log_ball + d * radius.mean()
@@ -58,7 +62,8 @@ def _knn_entropy(x: Array) -> Array:
 
 def _knn_kl(y: Array, x: Array) -> Array:
     unit = jnp.concatenate([x, y]).std(0, keepdims=True)
-    x, y = x / unit, y / unit
+    x = x / unit
+    y = y / unit
     log_ratio = _log_radius(x, y, K) - _log_radius(x, x, K + 1)
     return x.shape[1] * log_ratio.mean() + math.log(len(y) / (len(x) - 1))
 
@@ -89,7 +94,8 @@ def _from_neighbors() -> Iterator[Case]:
 
 
 def _tree_entropy(x: np.ndarray) -> np.ndarray:
-    (n, d), unit = x.shape, x.std(0)
+    n, d = x.shape
+    unit = x.std(0)
     log_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1) + np.log(unit).sum()
     radius, _ = KDTree(x / unit).query(x / unit, [K + 1])
     return special.digamma(n) - special.digamma(K) + log_ball + d * np.log(radius).mean()
@@ -97,7 +103,8 @@ def _tree_entropy(x: np.ndarray) -> np.ndarray:
 
 def _tree_kl(y: np.ndarray, x: np.ndarray) -> np.ndarray:
     unit = np.concatenate([x, y]).std(0)
-    x, y = x / unit, y / unit
+    x = x / unit
+    y = y / unit
     across, _ = KDTree(y).query(x, [K])
     within, _ = KDTree(x).query(x, [K + 1])
     return x.shape[1] * np.log(across / within).mean() + math.log(len(y) / (len(x) - 1))
@@ -221,7 +228,8 @@ def _log_density(x: Array, parameters: Parameters) -> Array:
 def _distrax_mixture(parameters: Parameters) -> Any:
     import distrax
 
-    weights, components = distrax.Categorical(parameters[0]), distrax.Normal(*parameters[1:])
+    weights = distrax.Categorical(parameters[0])
+    components = distrax.Normal(*parameters[1:])
     return distrax.MixtureSameFamily(weights, components)
 
 
@@ -269,7 +277,8 @@ def _monte_carlo() -> Iterator[Case]:
 
     def estimated(estimator: Any, form: Any) -> Any:
         def ours(*inputs: Any, reduction: Any) -> Array:
-            forms, key = map(form, inputs[::-1]), jax.random.key(0)
+            forms = map(form, inputs[::-1])
+            key = jax.random.key(0)
             estimate: dx.Estimate = estimator(*forms, key, SAMPLES, reduction=reduction)
             return estimate.value
 

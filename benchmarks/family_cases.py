@@ -16,11 +16,12 @@ from jax.scipy.special import betaln, digamma, gammaln, i0e, i1e, logsumexp
 
 import divax as dx
 from benchmarks import textbook as tb
-from benchmarks.cases import ELEMENTWISE_FLOOR, MATRIX_FLOOR, SMALL, Case, Draw, Shape
+from benchmarks.case import ELEMENTWISE_FLOOR, MATRIX_FLOOR, SMALL, Case, Draw, Shape
 from benchmarks.race import Function
 
 # Below 1, every integral converges.
-ALPHA, BETA = 0.75, -0.25
+ALPHA = 0.75
+BETA = -0.25
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 Row = tuple[Array, ...]
 
@@ -58,7 +59,8 @@ def _by_normaliser(log_normaliser: Function, natural: Function = lambda *x: x) -
     """Rényi's divergence in an exponential family."""
 
     def renyi(p: Row, q: Row, alpha: float = ALPHA) -> Array:
-        p, q = natural(*p), natural(*q)
+        p = natural(*p)
+        q = natural(*q)
         blend = log_normaliser(*(alpha * a + (1 - alpha) * b for a, b in zip(p, q, strict=True)))
         return (blend - alpha * log_normaliser(*p) - (1 - alpha) * log_normaliser(*q)) / (alpha - 1)
 
@@ -78,7 +80,8 @@ def _tanh_entropy(p: Row) -> Array:
 
 
 def _gamma_kl(p: Row, q: Row) -> Array:
-    (a, r), (b, s) = p, q
+    a, r = p
+    b, s = q
     return (a - b) * digamma(a) - gammaln(a) + gammaln(b) + b * jnp.log(r / s) + a * (s / r - 1)
 
 
@@ -94,13 +97,16 @@ def _laplace_kl(p: Row, q: Row) -> Array:
 
 
 def _laplace_renyi(p: Row, q: Row) -> Array:
-    a, c, distance = ALPHA / p[1], -BETA / q[1], abs(p[0] - q[0])
+    a = ALPHA / p[1]
+    c = -BETA / q[1]
+    distance = abs(p[0] - q[0])
     total = (a * jnp.exp(-c * distance) - c * jnp.exp(-a * distance)) / (a * a - c * c)
     return (jnp.log(total) - ALPHA * jnp.log(p[1]) + BETA * jnp.log(q[1])) / BETA
 
 
 def _gumbel_kl(p: Row, q: Row) -> Array:
-    r, z = p[1] / q[1], (p[0] - q[0]) / q[1]
+    r = p[1] / q[1]
+    z = (p[0] - q[0]) / q[1]
     return -jnp.log(r) + np.euler_gamma * (r - 1) + jnp.exp(gammaln(1 + r) - z) - 1 + z
 
 
@@ -129,7 +135,8 @@ def _gaussian(loc: Array, factor: Array) -> dx.MultivariateNormal:
 
 
 def _gaussian_renyi(p: Row, q: Row) -> Array:
-    a, b = jnp.tril(p[1]), jnp.tril(q[1])
+    a = jnp.tril(p[1])
+    b = jnp.tril(q[1])
     root = jnp.linalg.cholesky(ALPHA * b @ b.mT - BETA * a @ a.mT)
     z = tb.solve_lower(root, (p[0] - q[0])[..., None])
     blend, first, second = (jnp.log(jnp.linalg.diagonal(x)).sum(-1) for x in (root, p[1], q[1]))
@@ -149,7 +156,9 @@ class _Family(NamedTuple):
 
 
 def _families() -> Iterator[_Family]:
-    spreads, rates, shapes = _all(_real, _positive), _all(_positive), _all(_positive, _positive)
+    spreads = _all(_real, _positive)
+    rates = _all(_positive)
+    shapes = _all(_positive, _positive)
 
     yield _Family(dx.Normal, spreads, None, None, _normal_renyi)
     yield _Family(
@@ -251,7 +260,9 @@ def _case(name: str, draws: tuple[Draw, ...], ours: Function, line: Function, **
 
 
 def _of_family(family: _Family) -> Iterator[Case]:
-    form, name, draw = family.form, family.form.__name__, family.draw
+    form = family.form
+    name = family.form.__name__
+    draw = family.draw
     both = draw, family.draw_q or draw
     for measure, line, draws in (
         (dx.entropy, family.entropy, both[:1]),

@@ -42,7 +42,8 @@ def _write(path: Path, rows: int, block: np.ndarray) -> None:
 
 
 def _seconds_to_read(paths: Sequence[Path]) -> float:
-    buffer, start = bytearray(2**24), time.perf_counter()
+    buffer = bytearray(2**24)
+    start = time.perf_counter()
     for path in paths:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
@@ -58,7 +59,8 @@ def _seconds_a_row_for_kl(logits: Sequence[np.ndarray]) -> float:
 
 def _run_command(arguments: Sequence[str]) -> dict[str, float]:
     """Runs the command four times in this process. The first pays for compiling."""
-    times, peak = [], ""
+    times = []
+    peak = ""
     for _ in range(4):
         start = time.perf_counter()
         with contextlib.redirect_stdout(io.StringIO()):

@@ -19,7 +19,8 @@ def race_gpt2(folder: Path, seconds: float) -> Iterator[Row]:
     def load(name: str) -> jax.Array:
         return jnp.asarray(np.load(folder / f"{name}.logits.npy").reshape(-1, 50_257))
 
-    a, task = load("gpt2"), TASKS["KL"]
+    a = load("gpt2")
+    task = TASKS["KL"]
     for other in ("gpt2-int8", "distilgpt2"):
         b = load(other)
         expected = oracle.rounded(oracle.kl_divergence(*oracle.pair(dx.Logits(a), dx.Logits(b))))

@@ -59,8 +59,10 @@ def _torch_entropy(z: Any) -> Any:
 
 
 def _torch_js(a: Any, b: Any) -> Any:
-    log_p, log_q = a.float().log_softmax(-1), b.float().log_softmax(-1)
-    p, q = log_p.exp(), log_q.exp()
+    log_p = a.float().log_softmax(-1)
+    log_q = b.float().log_softmax(-1)
+    p = log_p.exp()
+    q = log_q.exp()
     log_m = ((p + q) / 2).log()
     return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1) / 2
 

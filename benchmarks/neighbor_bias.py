@@ -7,7 +7,8 @@ from sklearn.feature_selection import mutual_info_classif
 
 import divax as dx
 
-SAMPLES, REPEATS = 2000, 10
+SAMPLES = 2000
+REPEATS = 10
 
 
 def estimates(rng: np.random.Generator, d: int) -> list[float]:

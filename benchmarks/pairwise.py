@@ -22,8 +22,10 @@ def race_pairwise(seconds: float) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     p = rng.dirichlet(np.ones(256), 1000)
     q = p * np.exp(1e-3 * rng.standard_normal(p.shape))
-    p, q = np.float32(p), np.float32(q / q.sum(-1, keepdims=True))
-    inputs, exact = (jnp.asarray(p), jnp.asarray(q)), oracle.pair(p[:8, None], q[None])
+    p = np.float32(p)
+    q = np.float32(q / q.sum(-1, keepdims=True))
+    inputs = (jnp.asarray(p), jnp.asarray(q))
+    exact = oracle.pair(p[:8, None], q[None])
     nested = jax.vmap(jax.vmap(_textbook_kl, (None, 0)), (0, None))
     rel_entr = jax.vmap(
         jax.vmap(lambda *x: jax.scipy.special.rel_entr(*x).sum(), (None, 0)), (0, None)

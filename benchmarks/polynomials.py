@@ -28,7 +28,8 @@ def minimax(function: Callable, radius: float, terms: int) -> np.ndarray:
     powers = np.vander(x, terms, increasing=True) / _exactly(function, radius * x)[:, None]
     # Solving for the correction to least squares, in units of 1e-8, suits the solver's tolerance.
     first = np.linalg.lstsq(powers, np.ones_like(x))[0]
-    miss, bound = (1 - powers @ first) * 1e8, -np.ones((len(x), 1))
+    miss = (1 - powers @ first) * 1e8
+    bound = -np.ones((len(x), 1))
     constraints = np.block([[powers, bound], [-powers, bound]]), np.concatenate([miss, -miss])
     best = scipy.optimize.linprog(np.eye(terms + 1)[-1], *constraints, bounds=(None, None))
     return (first + best.x[:-1] / 1e8) / radius ** np.arange(terms)
@@ -49,7 +50,8 @@ def fitted() -> dict[str, list[float]]:
 
 def errors() -> Iterator[tuple[str, float]]:
     """Each function that rests on a polynomial, over its whole range of arguments."""
-    radius, half = series.KL_SERIES_RADIUS, np.log(2) / 2
+    radius = series.KL_SERIES_RADIUS
+    half = np.log(2) / 2
     cases = {
         "KL's term": (
             lambda x: double_word.horner(x, series.KL_MINIMAX),

@@ -128,7 +128,8 @@ def race(
     many calls as fill `TURN_SECONDS`.
     """
     on_cpu = jax.default_backend() == "cpu"
-    errors, calls = {}, {}
+    errors = {}
+    calls = {}
     for name, entrant in entrants.items():
         values = entrant.run()
         errors[name] = error(to_numpy(values)) if error and name != FLOOR else None

@@ -101,7 +101,8 @@ def renyi_entropy(lp: Array, alpha: float) -> Array:
 def top_k_kl(top: Array, indices: Array, lq: Array) -> Array:
     """KL over the listed classes, and one bucket for all the others."""
     listed = jnp.take_along_axis(lq, indices, -1)
-    p_tail, q_tail = 1 - jnp.exp(top).sum(-1), 1 - jnp.exp(listed).sum(-1)
+    p_tail = 1 - jnp.exp(top).sum(-1)
+    q_tail = 1 - jnp.exp(listed).sum(-1)
     return kl(top, listed) + p_tail * jnp.log(p_tail / q_tail)
 
 
@@ -114,7 +115,8 @@ def comparison(lp: Array, lq: Array) -> list[Array]:
 
 def miller_madow(counts: Array) -> Array:
     """H(p) + (classes seen - 1) / 2N."""
-    p, seen = normalised(counts), (counts > 0).sum(-1, dtype=jnp.float32)
+    p = normalised(counts)
+    seen = (counts > 0).sum(-1, dtype=jnp.float32)
     return -xlogy(p, p).sum(-1) + (seen - 1) / (2 * counts.sum(-1, dtype=jnp.float32))
 
 
@@ -211,7 +213,8 @@ def pairwise_kl(p: Array, q: Array) -> Array:
 def token_statistics(y: Array, z: Array) -> Array:
     """The sum of a label's log-probability, the entropy, the z-loss and the accuracy."""
     log_q = log_softmax(z)
-    z_loss, correct = jax.nn.logsumexp(z, -1) ** 2, jnp.float32(z.argmax(-1) == y)
+    z_loss = jax.nn.logsumexp(z, -1) ** 2
+    correct = jnp.float32(z.argmax(-1) == y)
     return entropy(log_q) - label_cross_entropy(y, log_q) + z_loss + correct
 
 
@@ -220,7 +223,9 @@ def two_top_k_kl(top: tuple[Array, Array], z: Array) -> Array:
     log_p, indices = top
     log_q, others = jax.lax.top_k(log_softmax(z), indices.shape[-1])
     same = indices[..., :, None] == others[..., None, :]
-    common, log_q = same.any(-1), (same * log_q[..., None, :]).sum(-1)
+    common = same.any(-1)
+    log_q = (same * log_q[..., None, :]).sum(-1)
     p, q = (jnp.where(common, jnp.exp(x), 0) for x in (log_p, log_q))
-    p_rest, q_rest = 1 - p.sum(-1), 1 - q.sum(-1)
+    p_rest = 1 - p.sum(-1)
+    q_rest = 1 - q.sum(-1)
     return (p * (log_p - log_q)).sum(-1) + p_rest * jnp.log(p_rest / q_rest)

@@ -31,7 +31,8 @@ def random_models(
 
 
 def _kl(student: Model, teacher: Model, _: jax.Array, mask: Any = None) -> jax.Array:
-    p, q = dx.LinearLogits(*teacher), dx.LinearLogits(*student)
+    p = dx.LinearLogits(*teacher)
+    q = dx.LinearLogits(*student)
     return dx.kl_divergence(p, q, mask=mask, reduction="mean")
 
 
@@ -72,7 +73,8 @@ def race_masks(seconds: float) -> Iterator[Row]:
         ((2048, 256, 50_257), (_kl, _five_terms, _log_prob)),
         ((1024, 2048, 32_000), (_cross_entropy,)),
     ):
-        inputs, chance = random_models(*shape), np.random.default_rng(0).random(shape[0])
+        inputs = random_models(*shape)
+        chance = np.random.default_rng(0).random(shape[0])
         for loss in losses:
             entrants = {
                 "75% masked": _step(loss, *inputs, jnp.asarray(chance < 0.25)),

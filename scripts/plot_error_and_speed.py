@@ -13,7 +13,8 @@ def draw(rows: list[dict]) -> Figure:
     panel = figure.subplots()
     rows = sorted((row for row in rows if "int8" in row["case"]), key=lambda row: row["ms"])
     for place, row in enumerate(rows):
-        ours, point = row["entrant"] == "divax", (row["ms"], row["error"])
+        ours = row["entrant"] == "divax"
+        point = (row["ms"], row["error"])
         panel.plot(*point, "o", color="#0072b2" if ours else "#777777", markersize=9)
         offset = 0, 10 if place % 2 == 0 else -18  # Neighbours' names go on opposite sides.
         panel.annotate(row["entrant"], point, offset, textcoords="offset points", ha="center")

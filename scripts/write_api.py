@@ -11,12 +11,15 @@ import divax
 import divax.experiments
 import divax.extend
 import divax.testing
-from divax._src.categorical.base import Categorical
+from divax._src.categorical.base import Categorical, Dense
 
 PATH = Path(__file__).parents[1] / "docs/api.md"
 _MODULES = divax, divax.experiments, divax.extend, divax.testing
-# What users call on a form. Its other methods are for divax, and for those who extend it.
-_OF_FORMS = ("from_logits", "from_samples", "load", "log_prob", "mass", "sample", "save")
+# The members of forms that have an entry. The manual's tables give the shapes and the parameters.
+_OF_FORMS = (
+    *("log_prob", "sample", "sample_and_log_prob", "mode", "probs", "base", "mass"),
+    *("from_logits", "from_samples", "load", "save"),
+)
 _INTRODUCTION = """# API reference
 
 `python -m scripts.write_api` writes this page from the docstrings. The examples assume
@@ -43,7 +46,8 @@ def _markdown(docstring: str) -> str:
     """Turns the sections of a Google-style docstring into lists and code blocks."""
 
     def section(match: re.Match[str]) -> str:
-        title, body = match[1], textwrap.dedent(match[2]).strip()
+        title = match[1]
+        body = textwrap.dedent(match[2]).strip()
         if title == "Examples":
             return f"```pycon\n{body}\n```\n\n"
         if title == "Returns":
@@ -56,8 +60,9 @@ def _markdown(docstring: str) -> str:
 
 
 def _methods(cls: type) -> Iterator[tuple[str, Any]]:
-    is_form = hasattr(cls, "event_ranks") or cls is divax.extend.Family
-    inherited = vars(Categorical) if cls is divax.Logits else {}  # Shown once for all its kind.
+    is_form = issubclass(cls, divax.Form)
+    # What all categorical forms inherit is shown once.
+    inherited = {**vars(Categorical), **vars(Dense)} if cls is divax.Logits else {}
     for name, member in {**inherited, **vars(cls)}.items():
         wanted = name in _OF_FORMS if is_form else not name.startswith("_")
         kinds = (classmethod, property)

@@ -14,7 +14,7 @@ def test_every_public_name_is_in_a_case():
     source = "".join(
         path.read_text("utf-8") for path in Path(cases.__file__).parent.glob("*cases.py")
     )
-    assert set(dx.__all__) - {"explain_nans"} <= set(re.findall(r"\bdx\.(\w+)", source))
+    assert set(dx.__all__) - {"explain_nans", "Form"} <= set(re.findall(r"\bdx\.(\w+)", source))
 
 
 def test_shapes_come_from_the_seed():

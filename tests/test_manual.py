@@ -20,7 +20,8 @@ FORMS = {
     "LinearLogits": dx.LinearLogits(X[None], jnp.eye(2)),
     "TopK": dx.TopK(jnp.log(X), jnp.arange(2)),
     "MultivariateNormal": dx.MultivariateNormal(X, scale_tril=jnp.eye(2)),
-    "Mixture": dx.Mixture(X, dx.Normal(X, X)),
+    "Mixture": dx.Mixture(X, dx.Logits(jnp.eye(2))),
+    "Any other Mixture": dx.Mixture(X, dx.Normal(X, X)),
 }
 
 
@@ -38,7 +39,8 @@ def form_table():
     for row in rows:
         forms, *answers = row.strip("| ").split(" | ")
         takes = {x: y == "yes" for names, y in zip(columns, answers, strict=True) for x in names}
-        yield from (pytest.param(form, takes, id=form) for form in re.findall(r"\w+", forms))
+        names = re.findall(r"Any other \w+|[A-Z]\w+", forms.replace("`", ""))
+        yield from (pytest.param(form, takes, id=form) for form in names)
 
 
 @pytest.mark.slow

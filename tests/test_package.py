@@ -1,7 +1,11 @@
+import ast
+import graphlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import divax
 
@@ -39,3 +43,23 @@ def test_imports_point_down_the_table_in_the_docs():
         if layers.index(imported) < place
     ]
     assert not upward
+
+
+@pytest.mark.parametrize("folder", ["src/divax", "benchmarks"])
+def test_no_files_import_each_other_in_a_circle(folder):
+    """An import inside a function counts too."""
+    root = Path(__file__).parents[1] / folder
+    names = {path: path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py")}
+    files = {".".join(x.parts).removesuffix(".__init__"): path for path, x in names.items()}
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in files else node.module for name in names)
+
+    graph = {name: files.keys() & imported(path) for name, path in files.items()}
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the circle.

@@ -4,6 +4,7 @@ A measure takes distributions, and each distribution says what form it is in. P,
 always comes first.
 """
 
+from divax._src.blockwise.loss import blockwise
 from divax._src.categorical.labels import Labels
 from divax._src.categorical.linear import LinearLogits
 from divax._src.categorical.logits import Logits
@@ -36,8 +37,7 @@ from divax._src.families.product import Independent, Product
 from divax._src.families.tanh_normal import TanhNormal
 from divax._src.families.uniform import Uniform
 from divax._src.families.von_mises import VonMises
-from divax._src.measures.bhattacharyya import bhattacharyya_distance
-from divax._src.measures.blockwise import blockwise
+from divax._src.libraries import forms as _forms  # noqa: F401  It registers its adapter.
 from divax._src.measures.chi_squared import chi_squared_divergence
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.decompose import Decomposition, decompose
@@ -45,16 +45,16 @@ from divax._src.measures.distillation import distillation_loss
 from divax._src.measures.entropy import entropy
 from divax._src.measures.f_divergence import f_divergence
 from divax._src.measures.fisher import fisher_vector_product
-from divax._src.measures.hellinger import hellinger_distance
+from divax._src.measures.hellinger import bhattacharyya_distance, hellinger_distance
 from divax._src.measures.jeffreys import jeffreys_divergence
 from divax._src.measures.jensen_shannon import js_distance, js_divergence
+from divax._src.measures.joint_tables import conditional_entropy, mutual_information
 from divax._src.measures.kl import kl_divergence
 from divax._src.measures.renyi import renyi_divergence, renyi_entropy
 from divax._src.measures.signals import generalized_kl_divergence, itakura_saito_divergence
-from divax._src.measures.tables import conditional_entropy, mutual_information
 from divax._src.measures.token_statistics import TokenStatistics, token_statistics
 from divax._src.measures.total_variation import total_variation
-from divax._src.pairwise.table import pairwise
+from divax._src.pairwise.routes import pairwise
 
 __version__ = "0.1.0"
 

@@ -1,8 +1,8 @@
 """Add your own measures and families. docs/extending.md has whole examples."""
 
+from divax._src.adapters.registry import register_adapter
 from divax._src.core.constraints import POSITIVE, REAL, UNIT_INTERVAL, Constraint
-from divax._src.families.adapters import register_adapter
-from divax._src.families.base import Family
+from divax._src.families.base import Family, Parameter
 from divax._src.families.dispatch import register_kl
 from divax._src.measures.custom import PairRow, SideRow, categorical_measure
 
@@ -13,6 +13,7 @@ __all__ = [
     "Constraint",
     "Family",
     "PairRow",
+    "Parameter",
     "SideRow",
     "categorical_measure",
     "register_adapter",

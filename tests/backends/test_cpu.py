@@ -33,7 +33,7 @@ def processor(request):
 
 
 def on_kernel(function, *arrays):
-    return jax.jit(lambda *x: cpu.fuse(lambda *row: [function(*row)], x)[0])(*arrays)
+    return jax.jit(lambda *x: cpu.fuse(lambda row: [function(*row)], x)[0])(*arrays)
 
 
 @pytest.mark.parametrize("classes", [1, 7, 128, 131])
@@ -110,7 +110,7 @@ def fuse_between_fences(function, arrays, at_end):
         mock.patch.object(machine_code, "register", lambda text: text),
         mock.patch.object(jax.ffi, "ffi_call", ffi_call),
     ):
-        return cpu.fuse(function, arrays)
+        return cpu.fuse(lambda row: function(*row), arrays)
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (19, 13), (3, 129), (2, 70_001)], ids=str)
@@ -241,6 +241,7 @@ def test_a_mean_and_its_gradient_are_one_call_with_no_large_temporary(name):
 
 
 @pytest.mark.parametrize("wrap", [dx.Logits, dx.Counts])
+@pytest.mark.quick
 def test_nor_in_bfloat16(wrap):
     compiled, input_bytes = compiled_step(dx.kl_divergence, wrap, jnp.bfloat16)
     assert compiled.memory_analysis().temp_size_in_bytes < 0.01 * input_bytes
@@ -253,6 +254,7 @@ def test_a_gradient_on_xla_runs_in_blocks(name):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * input_bytes
 
 
+@pytest.mark.quick
 def test_an_operation_that_the_kernel_lacks_runs_on_xla():
     p, q = np.float32([0.2, 0.8]), np.float32([0.6, 0.4])
 

@@ -44,6 +44,7 @@ def test_other_forms(platform):
     assert_plain_xla(lowered(measures, platform, X, X))
 
 
+@pytest.mark.quick
 def test_a_kernel_refuses_another_platform():
     with pytest.raises(ValueError, match="not being compiled for cpu"):
         lowered(lambda a: dx.entropy(dx.Logits(a), implementation="cpu"), "tpu", X)

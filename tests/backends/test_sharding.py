@@ -122,6 +122,7 @@ def test_eager_calls_and_vmap_on_explicit_shards_need_no_mesh_context():
         dx.kl_divergence(a, b)
 
 
+@pytest.mark.quick
 def test_tempered_counts_with_split_classes():
     def loss(counts, z):
         return dx.distillation_loss(dx.Counts(counts), dx.Logits(z), 2.0, axis_name="y")

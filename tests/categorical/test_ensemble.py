@@ -171,11 +171,15 @@ def test_an_ensemble_of_bernoullis_and_copies():
     assert_allclose(ensemble.probs, yes, rtol=1e-6)
     for twin in (ensemble, copy.copy(ensemble), pickle.loads(pickle.dumps(ensemble))):
         assert_allclose(dx.entropy(twin), stats.bernoulli(yes).entropy(), rtol=1e-5)
+    loss = dx.cross_entropy(dx.Bernoulli([1, 1]), ensemble, class_weights=[1, 2])
+    assert_allclose(loss, -2 * np.log(yes), rtol=1e-5)
 
 
 @slow
-def test_an_ensembles_samples():
+def test_an_ensemble_as_a_teacher_and_its_samples():
     ensemble, exact = dx.Mixture(W, dx.Logits(Z)), mixed(W, softmax(Z))
+    loss = dx.distillation_loss(ensemble, dx.Logits(OTHER), temperature=2.0)
+    assert_allclose(loss, 4 * stats.entropy(exact**0.5, softmax(OTHER / 2), axis=-1), rtol=1e-5)
     x, log_prob = ensemble.sample_and_log_prob(jax.random.key(0), 20_000)
     assert_allclose(log_prob, np.log(exact[[0, 1], x]), rtol=1e-5)
     for column, row in zip(np.asarray(x).T, exact, strict=True):

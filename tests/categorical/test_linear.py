@@ -55,6 +55,7 @@ def assert_same(actual, expected, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.quick
 def test_values_and_gradients_with_masked_rows_of_nan(reduction):
     weights = normal(*ROWS) if reduction == "none" else 1
 

@@ -54,6 +54,7 @@ KL = oracle.kl_divergence(P_BUCKETED, Q_BUCKETED)
 
 
 @pytest.mark.parametrize(("slots", "reverse"), [(9, False), (40, True)])
+@pytest.mark.quick
 def test_repeats_and_empty_slots_in_value_gradient_and_mass(slots, reverse):
     def ordered(p, q):
         return (q, p) if reverse else (p, q)
@@ -94,6 +95,7 @@ def test_other_partners(student):
     assert oracle.relative_error(dx.kl_divergence(served(classes=8), student()), KL) < 1e-5
 
 
+@pytest.mark.quick
 def test_entropy_is_that_of_the_bucketed_distribution():
     assert oracle.relative_error(dx.entropy(served()), oracle.entropy(P_BUCKETED)) < 1e-5
 

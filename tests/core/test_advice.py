@@ -14,6 +14,7 @@ import divax as dx
 
 inf, LOG2 = np.inf, math.log(2)
 HALF, FLAT = [0.5, 0.5], dx.Logits([0.0, 0.0])
+SHARED = dx.Logits([[0.0, 0.0]])
 L, H, CE = dx.Logits, dx.entropy, dx.cross_entropy
 ROWS, CUBE = np.zeros((3, 2), np.float32), np.zeros((3, 3, 2), np.float32)
 COLUMNS = np.full((2, 3), 0.5, np.float32)
@@ -38,8 +39,8 @@ ADVICE = [
         lambda: H(L([3.0, 3.0])),
     ),
     (r"sum to 1.*set axis=", lambda: H(COLUMNS), lambda: H(COLUMNS, axis=0)),
-    (r"sum to 1.*Labels\(p\)", lambda: CE([1, 1], FLAT), lambda: CE(dx.Labels([1, 1]), FLAT)),
-    (r"zeros.*Labels\(p\)", lambda: CE([0, 0], FLAT), lambda: CE(dx.Labels([0, 0]), FLAT)),
+    (r"sum to 1.*Labels\(p\)", lambda: CE([1, 1], FLAT), lambda: CE(dx.Labels([1, 1]), SHARED)),
+    (r"zeros.*Labels\(p\)", lambda: CE([0, 0], FLAT), lambda: CE(dx.Labels([0, 0]), SHARED)),
     (r"zeros.*mask=.*row is \[1\]", lambda: CE(PADDED, FLAT), lambda: CE(PADDED, FLAT, **FIRST)),
     (r"Bernoulli\(probs", lambda: H(0.5), lambda: H(dx.Bernoulli(probs=0.5))),
     (
@@ -76,14 +77,14 @@ ADVICE = [
     (
         r"astype\(int\).*plain array",
         lambda: dx.Labels(np.array([0.0, 1.0])),
-        lambda: CE(dx.Labels(np.array([0.0, 1.0]).astype(int)), FLAT),
+        lambda: CE(dx.Labels(np.array([0.0, 1.0]).astype(int)), SHARED),
         lambda: CE(np.array([0.0, 1.0]), FLAT),
     ),
     *[
         (
             r"Labels\(..., ignore=\)",
-            lambda pad=pad: CE(dx.Labels([0, pad]), FLAT),
-            lambda pad=pad: CE(dx.Labels([0, pad], ignore=pad), FLAT, reduction="mean"),
+            lambda pad=pad: CE(dx.Labels([0, pad]), SHARED),
+            lambda pad=pad: CE(dx.Labels([0, pad], ignore=pad), SHARED, reduction="mean"),
         )
         for pad in (-100, 2, 2**32 - 1)
     ],
@@ -171,6 +172,11 @@ ADVICE = [
     ),
     (
         "both as one parametric form",
+        lambda: CE(HALF, dx.Normal(0.0, 1.0)),
+        lambda: CE(dx.Uniform(0.0, 1.0), dx.Uniform(0.0, 2.0)),
+    ),
+    (
+        r"wrap that side in divax.Bernoulli",
         lambda: CE(HALF, dx.Bernoulli(0.5)),
         lambda: CE(dx.Bernoulli(HALF), dx.Bernoulli(0.5)),
     ),
@@ -218,11 +224,6 @@ ADVICE = [
         r"toarray\(\)",
         lambda: H(scipy.sparse.csr_array([HALF])),
         lambda: H(scipy.sparse.csr_array([HALF]).toarray()),
-    ),
-    (
-        r"scipy's distributions.*Normal\(loc, scale\)",
-        lambda: H(scipy.stats.norm(0, 2)),
-        lambda: H(dx.Normal(0, 2)) - scipy.stats.norm().entropy().item(),
     ),
     (r"entropy\(Counts", lambda: dx.estimate_entropy(HALF), lambda: H(dx.Counts(HALF))),
     (
@@ -301,6 +302,11 @@ def test_pandas_indexes_must_agree():
         lambda: H(dx.Normal(a, b)),
         lambda: H(L(a, where=b // 4)),
         lambda: dx.sampled_kl(-a, -b),
+        lambda: dx.compare(a / 5, b / 5),
+        lambda: CE(a / 5, a / 5, class_weights=b),
+        lambda: dx.Normal(a, 1.0).log_prob(b),
+        lambda: L(frame).log_prob(reversed_rows),
+        lambda: dx.Mixture(frame / 5, dx.Normal([0.0, 1.0], 1.0)).log_prob(reversed_rows),
     ):
         with pytest.raises(ValueError, match=r"different pandas indexes.*align.*to_numpy"):
             call()

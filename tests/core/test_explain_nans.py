@@ -33,7 +33,7 @@ def training_step(z, y):
 def test_the_cause_and_the_line_are_named(message, z, y):
     assert np.isnan(training_step(z, jnp.array(y))).any()
     with (
-        pytest.raises(ValueError, match=f"{message}.*test_explain_nans.py, line"),
+        pytest.raises(ValueError, match=f"{message}.*test_explain_nans.py:[0-9]+"),
         dx.explain_nans(),
     ):
         training_step(z, jnp.array(y))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import pickle
 
 import jax
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import divax as dx
 from divax import extend
+from divax._src.categorical.base import Categorical
+from divax._src.categorical.weights import WeightRows
 
 X = np.random.default_rng(0).uniform(0.5, 2, (4, 3, 5)).astype(np.float32)
 FORMS = {
@@ -56,6 +60,71 @@ def test_a_form_is_frozen_and_can_be_copied(name):
         del form.x
     for twin in (copy.copy(form), copy.deepcopy(form), pickle.loads(pickle.dumps(form))):
         assert jax.tree.all(jax.tree.map(np.array_equal, twin, form))
+
+
+def test_dir_lists_what_users_may_call():
+    public = {name for name in dir(dx.Logits(X)) if not name.startswith("_")}
+    assert {"x", "temperature", "probs", "log_prob", "sample", "batch_shape"} <= public
+    assert not {"rows", "event_ranks", "with_fields", "problems"} & public
+
+
+def test_one_declaration_gives_a_family_its_constructor_and_its_checks():
+    class Pareto(extend.Family):
+        scale: extend.Parameter = extend.Parameter(extend.POSITIVE)
+        index: extend.Parameter = extend.Parameter(extend.POSITIVE)
+
+        def _entropy(self):
+            return jnp.log(self.scale / self.index) + 1 / self.index + 1
+
+    assert list(inspect.signature(Pareto).parameters) == ["scale", "index"]
+    assert_allclose(dx.entropy(Pareto(2.0, index=3.0)), stats.pareto(3, scale=2).entropy(), 1e-6)
+    with pytest.raises(ValueError, match="p's index must be positive"):
+        dx.entropy(Pareto(2.0, -1.0))
+
+
+class Ordinal(Categorical):
+    """A form as docs/architecture.md has one written, with an array that all rows share."""
+
+    event_ranks = {"score": 0, "cuts": 1}
+
+    @property
+    def shape(self):
+        return (*self.batch_shape, self.cuts.shape[-1] + 1)
+
+    def rows(self, layout):
+        below = jax.nn.sigmoid(layout.per_class(self.cuts) - layout.per_row(self.score, "score"))
+        return WeightRows(jnp.diff(below, prepend=0.0, append=1.0))
+
+
+def test_a_new_categorical_form_is_safe_by_default():
+    def loss(cuts, **keywords):
+        form = Ordinal(score=jnp.array([0.0, jnp.nan]), cuts=cuts)
+        return dx.entropy(form, mask=jnp.array([True, False]), reduction="mean", **keywords)
+
+    # One cut at c gives the chances σ(c) and 1 - σ(c), whose entropy has the slope -c σ (1 - σ).
+    chance = 1 / (1 + np.exp(-1))
+    assert_allclose(jax.grad(loss)(jnp.ones(1)), [-chance * (1 - chance)], rtol=1e-5)
+    with pytest.raises(ValueError, match="no class axis to move"):
+        loss(jnp.ones(1), axis=0)
+
+
+def test_defining_a_family_compiles_nothing_again():
+    traces = []
+
+    class Counted(dx.Laplace):
+        def _entropy(self):
+            traces.append(self)
+            return self.scale
+
+    dx.entropy(Counted(0.0, 1.0))
+    before = len(traces)
+
+    class Other(dx.Laplace):
+        def _kl_divergence(self, q):
+            return q.scale
+
+    dx.entropy(Counted(0.0, 1.0))
+    assert len(traces) == before
 
 
 def test_a_cached_property_is_neither_a_leaf_nor_stale():

@@ -59,6 +59,18 @@ def test_minus_ten_thousand_is_a_mask(dtype):
     assert_allclose(dx.renyi_entropy(logits, 0.0), np.log(2), rtol=1e-5)
 
 
+@pytest.mark.parametrize("masks", [(-1e4, -1e9), (-1e9, np.finfo(np.float32).min)])
+def test_the_two_sides_may_mask_a_class_by_different_numbers(masks):
+    p, q = (np.float32([*row[:4], mask]) for row, mask in zip(Z, masks, strict=False))
+    log_p, log_q = log_softmax(Z[:2, :4].astype(float), axis=-1)
+    expected = logsumexp(2 * log_p - log_q)
+    for first, second, exact in [(p, q, expected), (q, p, logsumexp(2 * log_q - log_p))]:
+        value = dx.renyi_divergence(dx.Logits(first), dx.Logits(second), 2.0)
+        assert_allclose(value, exact, rtol=1e-5)
+        value = dx.chi_squared_divergence(dx.Logits(first), dx.Logits(second))
+        assert_allclose(value, np.expm1(exact), rtol=1e-5)
+
+
 def test_a_low_score_at_a_high_temperature_is_no_mask():
     actual = CE(dx.Labels(0, 0.3), dx.Logits(jnp.array([0, 0, -1e4]), temperature=1e4))
     assert_allclose(actual, -log_softmax([0, 0, -1.0]) @ [0.8, 0.1, 0.1], rtol=1e-5)

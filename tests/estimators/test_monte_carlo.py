@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import divax as dx
+from divax import extend
 
 slow = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -279,6 +280,39 @@ def test_the_first_invalid_row_that_is_kept_is_named():
 
 
 @slow
+@pytest.mark.slow
+def test_your_own_family_says_whether_its_support_moves():
+    class Flat(extend.Family):
+        high: extend.Parameter = extend.Parameter(extend.POSITIVE)
+
+        def _log_prob(self, x):
+            return jnp.where((x >= 0) & (x <= self.high), -jnp.log(self.high), -jnp.inf)
+
+        def _sample(self, key, shape):
+            return self.high * jax.random.uniform(key, shape)
+
+    class Followed(Flat):
+        reparameterized = True
+
+    def slope(make):
+        return jax.grad(lambda t: dx.monte_carlo_entropy(make(t), jax.random.key(0), 99).value)(2.0)
+
+    for make in (Flat, lambda t: dx.Mixture([0.5, 0.5], Followed(jnp.stack([t, 3.0])))):
+        with pytest.raises(TypeError, match="fixed_support = True"):
+            slope(make)
+    assert_allclose(slope(Followed), 0.5, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_invalid_row_has_a_nan_gradient_in_every_parameter_of_both_sides():
+    def total(loc, other):
+        p = dx.Normal(loc, jnp.array([2.0, -1.0]))
+        return dx.monte_carlo_kl(p, dx.Normal(other, 1.0), jax.random.key(0), 9).value.sum()
+
+    gradients = jax.jit(jax.grad(total, (0, 1)))(jnp.zeros(2), jnp.ones(2))
+    assert np.isnan(gradients).tolist() == [[False, True]] * 2
+
+
 def test_a_weight_of_zero_has_its_slope():
     loc = np.array([0.0, 0.5])
 

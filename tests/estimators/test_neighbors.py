@@ -224,6 +224,14 @@ def test_ties_that_differ_in_their_last_bits(dtype, top):
 
 
 @slow
+def test_a_source_does_not_drift_from_its_rounded_self():
+    x = normal(0)
+    for coarse in (normal(1).round(2), normal(1).astype(jnp.bfloat16).astype(np.float32)):
+        assert abs(dx.knn_kl_divergence(coarse, x)) < 0.07
+        assert abs(dx.knn_kl_divergence(x, coarse)) < 0.07
+        assert abs(dx.knn_kl_divergence(coarse, x + 1) - 0.5) < 0.12
+
+
 def test_close_values_that_really_differ_stay_apart():
     expected = stats.entropy([0.4, 0.1, 0.5], [0.1, 0.4, 0.5])
     for values in ([1e6, 1e6 + 1, 0], [0.1, 0.2, 999_999], [19.99, 20, 5]):

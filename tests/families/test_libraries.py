@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 import divax as dx
-from divax._src.families.adapters import as_form
+from divax._src.adapters.registry import as_form
 
 pytestmark = pytest.mark.slow
 distrax = pytest.importorskip("distrax")
@@ -482,7 +482,7 @@ def test_a_straight_through_categorical_is_its_categorical():
 
 def test_divax_imports_none_of_them():
     program = """
-import sys, divax._src.families.libraries
+import sys, divax._src.libraries.forms
 assert not {"distrax", "numpyro", "tensorflow_probability"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

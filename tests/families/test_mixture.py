@@ -77,6 +77,21 @@ def test_errors(message, call):
         call()
 
 
+def test_an_invalid_component_spoils_samples_that_never_pick_it():
+    mixture = dx.Mixture([1.0, 0.0], dx.Normal(jnp.zeros(2), jnp.array([1.0, -1.0])))
+    assert np.isnan(jax.jit(lambda form: form.sample(KEY, 3))(mixture)).all()
+    with pytest.raises(ValueError, match="scale must be positive"):
+        mixture.sample(KEY, 3)
+
+
+@pytest.mark.parametrize("members", [dx.Bernoulli, lambda x: jnp.stack([1 - x, x], -1)])
+def test_a_members_probability_of_zero_has_its_slope(members):
+    def log_prob(chance):
+        return dx.Mixture([0.5, 0.5], members(jnp.stack([chance, 0.5]))).log_prob(1)
+
+    assert_allclose(jax.grad(log_prob)(0.0), 0.5 / 0.25, rtol=1e-5)
+
+
 def test_padded_weights_give_their_padding_no_mass():
     mixture = dx.Mixture(dx.Logits([0.0, 0.0, 9.0], classes=2), dx.Normal([-1.0, 1.0], 1.0))
     assert_allclose(mixture.log_prob(0.0), -0.5 - np.log(2 * np.pi) / 2, rtol=1e-6)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import divax as dx
-from divax._src.families.adapters import as_form
+from divax._src.adapters.registry import as_form
 
 LOWER = np.array([[1.0, 0.0], [0.5, 2.0]])
 FROZEN = [

@@ -75,6 +75,7 @@ def test_published_failures(measure, p, q, expected, implementation):
     assert measure(p, q, implementation=implementation) == pytest.approx(expected, rel=1e-5, abs=0)
 
 
+@pytest.mark.quick
 def test_edge_rows_of_logits(logits_implementation):
     rows = {
         "equal": ([0.5, -1, 2], [0.5, -1, 2]),
@@ -203,6 +204,7 @@ def test_labels_out_of_range_ignored_and_removed(logits_implementation):
     assert np.isfinite(gradient[4]).all()
 
 
+@pytest.mark.quick
 def test_mean_is_over_the_kept_rows():
     z = jnp.array([[[-2.0, 1], [0, 1], [9, 9]], [[0, 2], [0, 3], [nan, 9]]])
 

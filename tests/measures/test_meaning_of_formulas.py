@@ -92,6 +92,7 @@ BY_ORDER_OR_NUMBER = {
     "cumsum": lambda pair: pair.sum(abs(jnp.cumsum(pair.difference))),
     "arange": lambda pair: pair.sum(jnp.arange(len(pair.common), dtype="f") * pair.difference),
     "one class": lambda pair: pair.difference[0],
+    "a slice": lambda pair: jnp.sum(abs(pair.difference[3:])),
     "mean": lambda pair: jnp.mean(pair.difference**2),
     "costs": lambda pair: pair.sum(B * pair.difference),
     "a term for each class": lambda pair: pair.sum(jnp.exp(pair.difference)),
@@ -108,6 +109,24 @@ def test_a_formula_that_tells_classes_apart_is_not_given_slots(name):
     ]:
         with pytest.raises(TypeError, match="order or the number of the classes"):
             jax.jit(measure)(*forms)
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda pair: jnp.mean(pair.difference**2), lambda x: x.sum(x.difference[900:] ** 2)]
+)
+def test_nor_is_one_whose_fault_shows_only_among_many_classes(formula):
+    logits = np.random.default_rng(0).standard_normal((2, 1000)).astype(np.float32)
+    with pytest.raises(TypeError, match="order or the number of the classes"):
+        extend.categorical_measure(formula)(
+            dx.TopK.from_logits(logits[0], 990), dx.Logits(logits[1])
+        )
+
+
+def test_a_formula_may_divide_by_a_probability():
+    pearson = extend.categorical_measure(lambda pair: pair.sum(pair.difference**2 / pair.q.prob))
+    p, q = (np.append(x[np.argsort(-A)[:2]], x[np.argsort(-A)[2:]].sum()) for x in (P, Q))
+    value = pearson(dx.TopK.from_logits(A, 2), dx.Logits(B))
+    assert_allclose(value, ((p - q) ** 2 / q).sum(), rtol=1e-5)
 
 
 def test_any_other_is():

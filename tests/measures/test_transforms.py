@@ -84,6 +84,7 @@ def test_second_derivatives_of_every_form():
     assert_same(jax.jit(jax.hessian(ours))(x), jax.jit(jax.hessian(plain))(x))
 
 
+@pytest.mark.quick
 def test_the_hessian_at_the_optimum_is_the_fisher_matrix(logits_implementation):
     z = jnp.array([[0.5, -1.0, 2.0], [0.5, -jnp.inf, 2.0]])
 
@@ -95,6 +96,7 @@ def test_the_hessian_at_the_optimum_is_the_fisher_matrix(logits_implementation):
     np.testing.assert_allclose([hessians[0][0], hessians[1][1]], [fisher] * 2, atol=1e-6)
 
 
+@pytest.mark.quick
 def test_forward_mode_ignores_the_tangents_of_removed_classes():
     def loss(weights):
         return dx.cross_entropy([0.5, 0.5, 0], dx.Logits(jnp.log(weights)))

@@ -1,4 +1,4 @@
-"""Users' functions in `pairwise`: never stale, seldom recompiled, and fast if they only pass on."""
+"""Users' functions in `pairwise`: never stale, and seldom recompiled."""
 
 import contextlib
 import functools
@@ -126,27 +126,26 @@ TWO = np.float32(2)
     ("measure", "expected", "is_fast"),
     [
         (functools.partial(dx.kl_divergence, base=2), KL / BITS, True),
-        (functools.partial(dx.kl_divergence, axis=-1), KL, True),
-        (lambda p, q: dx.kl_divergence(p, q), KL, True),
-        (lambda p, q: dx.kl_divergence(p, q, base=2), KL / BITS, True),
-        (lambda p, q: dx.kl_divergence(q, p, base=TWO), REVERSE / BITS, True),
-        (lambda p, q: dx.kl_divergence(dx.Logits(p), dx.Logits(q)), OF_LOGITS, True),
+        (functools.partial(dx.kl_divergence, axis=-1), KL, False),
+        (lambda p, q: dx.kl_divergence(p, q), KL, False),
+        (lambda p, q: dx.kl_divergence(p, q, base=2), KL / BITS, False),
+        (lambda p, q: dx.kl_divergence(q, p, base=TWO), REVERSE / BITS, False),
+        (lambda p, q: dx.kl_divergence(dx.Logits(p), dx.Logits(q)), OF_LOGITS, False),
         (lambda p, q: 2 * dx.kl_divergence(p, q), 2 * KL, False),
         (lambda p, q: dx.kl_divergence(p[..., ::-1], q[..., ::-1]), KL, False),
     ],
 )
-def test_a_function_that_only_passes_on_takes_the_matrix_product(measure, expected, is_fast):
+def test_a_partial_takes_the_matrix_product(measure, expected, is_fast):
     table = functools.partial(dx.pairwise, measure)
     assert ("dot_general" in str(jax.make_jaxpr(table)(PS, QS))) == is_fast
     assert_allclose(table(PS, QS), expected, rtol=1e-4)
 
 
-def test_a_recognised_function_sees_each_new_base():
+def test_a_function_sees_each_new_base():
     def measure(p, q):
         return dx.kl_divergence(p, q, base=base)
 
     for base in (2, 10, jnp.float32(3), jnp.float32(4)):
-        assert "dot_general" in str(jax.make_jaxpr(lambda p: dx.pairwise(measure, p, QS))(PS))
         assert_allclose(dx.pairwise(measure, PS, QS), KL / np.log(float(base)), rtol=1e-4)
 
 

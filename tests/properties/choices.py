@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
@@ -63,6 +64,11 @@ def _top_k(s):
         logs = np.log(np.take_along_axis(s.probs, indices, -1))
         tail = np.log(np.sort(s.probs, -1)[..., :-k].sum(-1))
     return {"log_probs ro": logs, "indices ro": indices, "log_tail r": tail}
+
+
+def _mixed(n, x, weight):
+    members = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    return (np.stack([1 - weight, weight], -1)[..., None] * members).sum(-2)
 
 
 def _normal_on_a_grid(n, loc, scale):
@@ -142,6 +148,13 @@ FORMS = {
         "listed",
         slack=5,
     ),
+    "Mixture": Kind(
+        lambda s: {"x roc": np.stack([s.logits, s.logits / 2], -2), "weight r": s.option / 2},
+        lambda n, x, weight: dx.Mixture(dx.Bernoulli(weight), dx.Logits(x)),
+        _mixed,
+        "mixed",
+        slack=5,
+    ),
     "Bernoulli": Kind(
         lambda s: {"probs r": s.probs[..., 1]},
         lambda n, x: dx.Bernoulli(x),
@@ -214,6 +227,23 @@ def _by_class_number(pair):
     return jnp.mean((1 + numbers) * pair.difference**2)
 
 
+@extend.categorical_measure
+def _with_loops(pair):
+    """Σ d² (1 + 4 p²), by every kind of step that holds a program of its own."""
+    square = jax.checkpoint(jnp.square)(pair.difference)
+    power = jax.lax.fori_loop(0, 2, lambda _, x: x * pair.p.prob, square)
+    four = jax.lax.while_loop(lambda x: x < 3, lambda x: 2 * x, jnp.ones((), square.dtype))
+    return pair.sum(square + four * power)
+
+
+@jax.custom_vjp
+def _square(x):
+    return x**2
+
+
+_square.defvjp(lambda x: (x**2, x), lambda x, cotangent: (2 * x * cotangent,))
+
+
 def table_shape(classes):
     height = max(n for n in range(1, 9) if classes % n == 0)
     return height, classes // height
@@ -264,6 +294,14 @@ MEASURES = {
     ),
     "a user's formula": Measure(
         partial(_triangular, scale=2.0), lambda p, q: 2 * _exact_triangular(p, q), "categorical"
+    ),
+    "a user's formula with loops": Measure(
+        _with_loops, lambda p, q: ((p - q) ** 2 * (1 + 4 * p**2)).sum(-1), "categorical loops"
+    ),
+    "a user's formula with its own gradient": Measure(
+        extend.categorical_measure(lambda pair: pair.sum(_square(abs(pair.difference)))),
+        lambda p, q: ((p - q) ** 2).sum(-1),
+        "categorical kinked backward",
     ),
     "a user's formula of class numbers": Measure(
         _by_class_number,
@@ -341,7 +379,7 @@ def _of_each_side(side, other):
         {side: _with(side, "binary family"), "classes": _but("classes", "two")},
         {side: _with(side, "binary family"), "mesh": {"shard_map both"}},
         {side: _with(side, "binary family"), "values": {"zeros"}},
-        {side: _with(side, "binary family linear listed"), "axis": _but("axis", "last")},
+        {side: _with(side, "binary family linear listed mixed"), "axis": _but("axis", "last")},
         {side: _with(side, "padded"), "axis": {"tuple"}},
         {side: _with(side, "padded"), "mesh": {"shard_map both"}},
         {side: _with(side, "labels"), other: _with(other, "labels"), "axis": _but("axis", "last")},
@@ -374,6 +412,8 @@ CONFLICTS = [
     {"measure": _without("measure", "log"), "base": {"two"}},
     {"measure": _without("measure", "additive"), "event": {"Independent"}},
     {"measure": _with("measure", "kinked"), "transform": {"hessian"}},
+    {"measure": _with("measure", "loops"), "implementation": {"cpu"}},
+    {"measure": _with("measure", "backward"), "transform": {"jvp"}},
     {"measure": _with("measure", "weighted table"), "transform": {"blockwise"}},
     {"measure": _with("measure", "ordered table"), "mesh": {"shard_map both"}},
     {"measure": _with("measure", "table"), "p": _without("p", "dense")},

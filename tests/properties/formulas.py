@@ -273,7 +273,9 @@ def check(seed):
         for processor in PROCESSORS:  # LLVM builds wide vectors from narrow ones on any host.
             try:
                 with mock.patch.object(cpu, "processor", return_value=processor):
-                    actual.append(jax.jit(lambda *x: cpu.fuse(formula, x))(*formula.inputs))
+                    actual.append(
+                        jax.jit(lambda *x: cpu.fuse(lambda row: formula(*row), x))(*formula.inputs)
+                    )
             except cpu.UnsupportedError:
                 return False
         # The barriers keep XLA from rewriting several steps into ones that round otherwise.

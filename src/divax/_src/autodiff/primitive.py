@@ -1,24 +1,32 @@
 """One JAX primitive for operations that bring their own derivative and their own lowering.
 
-`custom_vjp` has no forward mode, and `custom_jvp` loses its rule in a Hessian through
-`scan`. A primitive has neither fault, and it learns the platform when it is lowered. This is the
-only file that uses JAX's lower-level `interpreters` interface.
+`custom_vjp` has no forward mode, and `custom_jvp` loses its rule in a Hessian through `scan`. A
+primitive has neither fault, and it learns the platform when it is lowered. This is the only file
+that uses JAX's lower-level `interpreters` interface.
 
-Operands are a pytree of arrays of one rank, whose batch axes broadcast. So `vmap` only has
-to add a leading axis.
+Operands are a pytree of arrays of one rank, whose batch axes broadcast. So `vmap` only has to add a
+leading axis.
 """
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
-Tree = TypeVar("Tree", contravariant=True)
+Operands = TypeVar("Operands")
+# A tangent or a cotangent for each array of a list. `None` stands for zero.
+Changes = Sequence[Array | None]
+
+_primitive = Primitive("divax")
+_primitive.multiple_results = True
 
 
 class Target(NamedTuple):
@@ -33,52 +41,51 @@ class Target(NamedTuple):
     partitioned: bool = False
 
 
-class Operation(Protocol[Tree]):
-    """A hashable description of a computation with a flat list of results.
+PORTABLE = Target("other")
 
-    An operation whose operands are `(fixed, arrays)` and that is linear in `arrays` may also
-    have a method `transpose(fixed, cotangents)`, which reverse mode then uses.
-    """
 
-    def abstract_eval(self, operands: Tree) -> list[Array]:
-        """Arrays of the results' types. Only traced, never run."""
+class Operation(ABC, Generic[Operands]):
+    """A hashable description of a computation with a flat list of results."""
 
-    def lower(self, operands: Tree, target: Target) -> list[Array]:
+    def __call__(self, operands: Operands) -> list[Array]:
+        """Runs it as a single step that composes with every JAX transform."""
+        leaves, tree = jax.tree.flatten(operands)
+        return list(_primitive.bind(*leaves, operation=self, tree=tree))
+
+    @abstractmethod
+    def lower(self, operands: Operands, target: Target) -> list[Array]:
         """The results, in the JAX code that suits `target`. Nothing differentiates this code."""
 
-    def jvp(self, operands: Tree, tangents: Tree) -> tuple[list[Array], Sequence[Array | None]]:
-        """The results and their tangents. On both sides, `None` stands for zero."""
+    @abstractmethod
+    def jvp(self, operands: Operands, tangents: Operands) -> tuple[list[Array], Changes]:
+        """The results and their tangents. An operand's tangent is `None` if it is zero."""
 
+    def abstract_eval(self, operands: Operands) -> list[Array]:
+        """Arrays of the results' types, which are traced and never run."""
+        return self.lower(operands, PORTABLE)
 
-_primitive = Primitive("divax")
-_primitive.multiple_results = True
-
-
-def apply(operation: Operation[Tree], operands: Tree) -> list[Array]:
-    """Runs `operation` as a single step that composes with every JAX transform."""
-    leaves, tree = jax.tree.flatten(operands)
-    return list(_primitive.bind(*leaves, operation=operation, tree=tree))
+    def transpose(self, fixed: Any, cotangents: Changes) -> Changes:
+        """For operands `(fixed, arrays)`, if it is linear in `arrays`: their cotangents."""
+        raise NotImplementedError
 
 
 def partial_jvp(
-    function: Callable[[Tree], list[Array]], operands: Tree, tangents: Tree
+    function: Callable[[Operands], list[Array]], operands: Operands, tangents: Operands
 ) -> tuple[list[Array], list[Array]]:
     """`jax.jvp` that spends nothing on operands whose tangent is `None`."""
-    tree: Any
-    leaves, tree = jax.tree.flatten_with_path(operands)
+    leaves = dict(jax.tree.leaves_with_path(operands))
     moving = dict(jax.tree.leaves_with_path(tangents))
+    tree = jax.tree.structure(operands)
 
     def of_moving(*values: Array) -> list[Array]:
-        moved = dict(zip(moving, values, strict=True))
-        return function(tree.unflatten([moved.get(path, leaf) for path, leaf in leaves]))
+        moved = leaves | dict(zip(moving, values, strict=True))
+        return function(jax.tree.unflatten(tree, moved.values()))
 
-    primals = [leaf for path, leaf in leaves if path in moving]
-    results, result_tangents = jax.jvp(of_moving, primals, list(moving.values()))
-    return results, result_tangents
+    return jax.jvp(of_moving, [leaves[path] for path in moving], list(moving.values()))
 
 
-def contents(equation: Any) -> Any:
-    """If this equation of a jaxpr is an operation, its jaxpr in portable JAX; else `None`."""
+def contents(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """If this equation of a jaxpr is an operation, its jaxpr in portable JAX."""
     if equation.primitive is not _primitive:
         return None
     types = tuple(x.aval for x in equation.invars)
@@ -86,62 +93,71 @@ def contents(equation: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _portable_jaxpr(operation: Operation[Any], tree: Any, types: tuple[Any, ...]) -> Any:
-    lower = functools.partial(operation.lower, target=Target("other"))
-    return jax.make_jaxpr(lambda *leaves: lower(tree.unflatten(leaves)))(*types)
+def _portable_jaxpr(
+    operation: Operation[Any], tree: PyTreeDef, types: tuple[ShapedArray, ...]
+) -> ClosedJaxpr:
+    lower = functools.partial(operation.lower, target=PORTABLE)
+    return jax.make_jaxpr(lower)(tree.unflatten(types))
 
 
-@functools.partial(jax.jit, static_argnames=("operation", "tree"))
-def _compiled(*leaves: Array, operation: Operation[Any], tree: Any) -> list[Array]:
-    return apply(operation, tree.unflatten(leaves))
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(operation: Operation[Operands], operands: Operands) -> list[Array]:
+    return Operation.__call__(operation, operands)
 
 
-def _run(*leaves: Array, **params: Any) -> list[Array]:
+def _run(*leaves: Array, operation: Operation[Any], tree: PyTreeDef) -> list[Array]:
     with jax.disable_jit(False):
-        results: list[Array] = _compiled(*leaves, **params)
-    return results
+        return _compiled(operation, tree.unflatten(leaves))
 
 
-def _result_types(*types: Any, operation: Operation[Any], tree: Any) -> list[Any]:
+def _result_types(
+    *types: ShapedArray, operation: Operation[Any], tree: PyTreeDef
+) -> list[ShapedArray]:
     # Tracing lets JAX work out the results' sharding and varying mesh axes.
     jaxpr = jax.make_jaxpr(lambda *leaves: operation.abstract_eval(tree.unflatten(leaves)))(*types)
     return [result.update(weak_type=False) for result in jaxpr.out_avals]
 
 
+def _with_none_for_zero(changes: Sequence[Array | ad.Zero]) -> list[Array | None]:
+    return [None if isinstance(x, ad.Zero) else x for x in changes]
+
+
 def _differentiate(
-    leaves: Sequence[Array], tangents: Sequence[Any], *, operation: Operation[Any], tree: Any
-) -> tuple[list[Array], list[Any]]:
-    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
-    results, result_tangents = operation.jvp(tree.unflatten(leaves), tree.unflatten(moving))
+    leaves: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    *,
+    operation: Operation[Any],
+    tree: PyTreeDef,
+) -> tuple[list[Array], list[Array | ad.Zero]]:
+    moving = tree.unflatten(_with_none_for_zero(tangents))
+    results, changes = operation.jvp(tree.unflatten(leaves), moving)
     return results, [
-        ad.Zero(jax.typeof(result).to_tangent_aval()) if t is None else t
-        for result, t in zip(results, result_tangents, strict=True)
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if change is None else change
+        for result, change in zip(results, changes, strict=True)
     ]
 
 
 def _transpose(
-    cotangents: Sequence[Any], *leaves: Any, operation: Any, tree: Any
-) -> list[Array | None]:
-    fixed, linear = tree.unflatten(leaves)
-    # An operation may offer to leave out the results that nobody has read.
-    read = tuple(i for i, c in enumerate(cotangents) if not isinstance(c, ad.Zero))
-    if read and hasattr(operation, "only") and (smaller := operation.only(read)):
-        operation, cotangents = smaller, [cotangents[i] for i in read]
-    results = operation.transpose(fixed, [ad.instantiate_zeros(c) for c in cotangents])
+    cotangents: Sequence[Array | ad.Zero], *leaves: Any, operation: Operation[Any], tree: PyTreeDef
+) -> Changes:
+    given = _with_none_for_zero(cotangents)
+    if all(x is None for x in given):
+        return [None] * len(leaves)
+    fixed, arrays = tree.unflatten(leaves)
 
-    def unbroadcast(result: Array, shape: tuple[int, ...]) -> Array:
-        shared = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]
+    def cotangent_of(leaf: Any, result: Array | None) -> Array | None:
+        if result is None or not ad.is_undefined_primal(leaf):
+            return None
+        shared = [axis for axis, size in enumerate(leaf.aval.shape) if size != result.shape[axis]]
         return jnp.sum(result, shared, keepdims=True) if shared else result
 
-    nothing: list[Array | None] = [None] * (len(leaves) - len(linear))
-    return nothing + [
-        unbroadcast(result, leaf.aval.shape) if ad.is_undefined_primal(leaf) else None
-        for result, leaf in zip(results, linear, strict=True)
-    ]
+    pairs = zip(arrays, operation.transpose(fixed, given), strict=True)
+    found = [cotangent_of(leaf, result) for leaf, result in pairs if leaf is not None]
+    return [None] * (len(leaves) - len(found)) + found
 
 
 def _batch(
-    leaves: Sequence[Array], axes: Sequence[int | None], **params: Any
+    leaves: Sequence[Array], axes: Sequence[int | None], **params: object
 ) -> tuple[list[Array], list[int | None]]:
     leaves = [
         leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0)
@@ -156,7 +172,7 @@ def _batch(
     )
 
 
-def _is_partitioned_by_xla(context: Any) -> bool:
+def _is_partitioned_by_xla(context: object) -> bool:
     """Whether a kernel call here would make XLA gather its operands onto every device."""
     if isinstance(context, mlir.SPMDAxisContext):
         manual = set(context.manual_axes) | set(context.mesh.manual_axes)
@@ -165,24 +181,30 @@ def _is_partitioned_by_xla(context: Any) -> bool:
 
 
 def _lower(
-    platform: str, context: Any, *values: Any, operation: Operation[Any], tree: Any
-) -> Sequence[Any]:
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    operation: Operation[Any],
+    tree: PyTreeDef,
+) -> Any:
     module = context.module_context
-    # An exported program must run where divax's kernels do not exist.
-    portable = module.lowering_parameters.for_export
-    target = Target("other" if portable else platform, _is_partitioned_by_xla(module.axis_context))
+    if module.lowering_parameters.for_export:  # It must run where divax's kernels do not exist.
+        platform = PORTABLE.platform
+    target = Target(platform, _is_partitioned_by_xla(module.axis_context))
 
     def run(*leaves: Array) -> list[Array]:
         return operation.lower(tree.unflatten(leaves), target)
 
+    types: Sequence[Any] = context.avals_in
+    mesh = next((x.sharding.mesh for x in types if any(x.sharding.spec)), None)
+    if mesh is None:
+        return mlir.lower_fun(run)(context, *values)
     # `vmap` can leave operands split over Explicit axes. XLA then shards what lies in between,
     # where JAX would refuse a `where` of a split array and a whole one.
-    if split := [x.sharding.mesh for x in context.avals_in if any(x.sharding.spec)]:
-        specs = [x.sharding.spec for x in context.avals_out]
-        on_mesh = jax.sharding.auto_axes(run, axes=split[0].explicit_axes, out_sharding=specs)
-        with jax.sharding.use_abstract_mesh(split[0]):
-            return mlir.lower_fun(on_mesh)(context, *values)
-    return mlir.lower_fun(run)(context, *values)
+    specs = [x.sharding.spec for x in context.avals_out]
+    on_mesh = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(on_mesh)(context, *values)
 
 
 _primitive.def_impl(_run)
@@ -190,6 +212,6 @@ _primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[_primitive] = _differentiate
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, functools.partial(_lower, "other"))
+mlir.register_lowering(_primitive, functools.partial(_lower, PORTABLE.platform))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)

@@ -8,23 +8,24 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from divax._src.autodiff import primitive
+from divax._src.autodiff.primitive import Changes, Operation, Target
 
 _Arguments = ParamSpec("_Arguments")
+Tree = TypeVar("Tree")
 Slopes = Sequence[Array | None]
 
 
 @dataclass(frozen=True)
-class _Formula:
+class _WithSlopes(Operation[Sequence[Any]]):
     value: Callable[..., Array]
     slopes: Callable[..., Slopes]
-    keywords: tuple[tuple[str, Any], ...]
+    keywords: tuple[tuple[str, object], ...]
 
     def _reduce(self, x: Array) -> Array:
         return x.sum(-1, keepdims=True) if dict(self.keywords).get("rowwise") else x
@@ -34,12 +35,12 @@ class _Formula:
         total = functools.reduce(operator.add, (x.astype(leaves[0].dtype) for x in leaves))
         return [self._reduce(total)]
 
-    def lower(self, operands: Sequence[Any], target: primitive.Target) -> list[Array]:
+    def lower(self, operands: Sequence[Any], target: Target) -> list[Array]:
         (like,) = self.abstract_eval(operands)
         return [self.value(*operands, **dict(self.keywords)) * jnp.ones_like(like)]
 
-    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Array], Slopes]:
-        (value,) = primitive.apply(self, operands)
+    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Array], Changes]:
+        (value,) = self(operands)
         slopes = self.slopes(*operands, **dict(self.keywords))
         changes = [
             self._reduce(slope * jnp.ones_like(value) * tangent)
@@ -64,8 +65,33 @@ def with_slopes(
     def decorate(value: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
         @functools.wraps(value)
         def function(*operands: _Arguments.args, **keywords: _Arguments.kwargs) -> Array:
-            return primitive.apply(_Formula(value, slopes, tuple(keywords.items())), operands)[0]
+            return _WithSlopes(value, slopes, tuple(keywords.items()))(operands)[0]
 
         return function
 
     return decorate
+
+
+def without_gradient(tree: Tree, reason: str) -> Tree:
+    """`tree`, but differentiating through it raises a `TypeError` with this reason."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(reason)
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse)
+    return identity(tree)
+
+
+@with_slopes(lambda x: [jnp.ones_like(x)])
+def _zero(x: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+def with_value(value: Array | float, expression: Array) -> Array:
+    """`value`, with the derivatives of the `expression` that approximates it.
+
+    Unlike `value + (expression - stop_gradient(expression))`, this is not NaN where the expression
+    is infinite, and the compiler drops the expression unless a derivative reads it.
+    """
+    return lax.stop_gradient(value) + _zero(jnp.asarray(expression))

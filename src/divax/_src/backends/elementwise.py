@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.core.reduction import Reducer
 from divax._src.numerics.sums import long_sum
 

@@ -6,23 +6,28 @@ the same two kinds. So everything from a value to a Hessian-vector product runs 
 only residuals are the inputs: a derivative computes the per-row sums again.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import GetAttrKey
+from jax.tree_util import KeyPath
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.primitive import Target
-from divax._src.backends.backend import Backend
-from divax._src.core.class_axis import zeros_of
+from divax._src.autodiff.primitive import Changes, Operation, Target, partial_jvp
+from divax._src.backends import cpu
+from divax._src.backends.backend import CPU_KERNEL, Backend
+from divax._src.core.blocks import cache_block_rows, in_blocks
+from divax._src.core.class_axis import ClassAxis, zeros_of
 from divax._src.core.layout import batch_of
 from divax._src.core.sharding import broadcast_like, varying_axes
+
+# An operation's results, as a function of its context.
+Results = Callable[[Any], list[Array]]
 
 
 class Kind(NamedTuple):
@@ -35,19 +40,23 @@ class Kind(NamedTuple):
 class Input(NamedTuple):
     """An operand that a derivative is taken in: its path in the pytree, and its tangent's type."""
 
-    path: tuple[Any, ...]
+    path: KeyPath[Any]
     kind: Kind
 
 
+class Context:
+    """What an operation prepares once for its results and their derivatives, if anything."""
+
+    def differentiable(self) -> "Context":
+        """The context for code that JAX is about to differentiate."""
+        return self
+
+
 @dataclass(frozen=True)
-class RowOperation(ABC):
-    """An operation for `primitive.apply`.
+class RowOperation(Operation[Any]):
+    """An operation on a pytree of arrays of one rank, with a last axis of classes or of length 1.
 
-    Its operands are a pytree of arrays of one rank, with a last axis of classes or of length 1.
     Every result has all their batch axes.
-
-    An operation may read its operands through a view: quantities such as a softmax, which are
-    computed once, outside JAX's differentiation, and bring their own tangents.
     """
 
     backend: Backend
@@ -57,149 +66,142 @@ class RowOperation(ABC):
         """The results' types."""
 
     @abstractmethod
-    def results(self, operands: Any, view: Any, moving: bool) -> list[Array]:
-        """The results in valid rows. If `moving`, JAX is differentiating this, but not `view`."""
+    def results(self, operands: Any, context: Any) -> list[Array]:
+        """The results. They need only broadcast to their types."""
 
-    def view(self, operands: Any, target: Target | None, needs: tuple[str, ...] | None) -> Any:
-        """The view, if there is one. With no `target`, one that JAX can differentiate."""
-        return None
+    def evaluate(
+        self, operands: Any, target: Target | None, results: Results, is_derivative: bool = False
+    ) -> list[Array]:
+        """`results(context)`, which are this operation's or those of a derivative of it.
 
-    def guarded(self, operands: Any, view: Any, results: list[Array], inline: bool) -> list[Array]:
-        """`results`, with NaN in invalid rows and 0 in masked ones."""
-        return results
+        With no `target`, JAX must be able to differentiate it.
+        """
+        return results(Context())
 
-    def needs(self) -> tuple[str, ...] | None:
-        """For a derivative, the per-row quantities that it reads, besides the normalisers."""
-        return None
-
-    def needs_for(self, wrt: Sequence[Input]) -> tuple[str, ...]:
-        """The same for this operation's derivative."""
-        return self.needs() or ()
-
-    def closed_form(self, wrt: Sequence[Input]) -> bool:
-        """Whether `push` and `pull` do without JAX's own differentiation."""
-        return False
-
-    def only(self, places: tuple[int, ...]) -> "RowOperation | None":
-        """The operation that has just these results, if there is one."""
-        return None
-
-    def __call__(self, operands: Any) -> list[Array]:
-        """The results."""
-        return primitive.apply(self, operands)
-
-    def typed_zeros(self, operands: Any, kinds: Sequence[Kind]) -> list[Array]:
-        """Zeros for every row of `operands`."""
-        zeros = zeros_of(operands, self.backend.axis, self.backend.dtype)
-        by_row = self.backend.axis.sum(zeros)
-        return [(zeros if per_class else by_row).astype(dtype) for per_class, dtype in kinds]
-
-    def abstract_eval(self, operands: Any) -> list[Array]:
-        """Arrays of the results' types."""
-        return self.typed_zeros(operands, self.kinds())
-
-    def lower(self, operands: Any, target: Target) -> list[Array]:
-        """The results, by the fastest route. JAX cannot differentiate it."""
-        return self.backend.run(self._compute, operands, target)
-
-    def inline(self, operands: Any) -> list[Array]:
-        """The results in plain JAX, which can be differentiated and may hold collectives."""
-        return self._compute(operands, None)
-
-    def _compute(self, operands: Any, target: Target | None) -> list[Array]:
-        view = self.view(operands, target, self.needs())
-        results = self.guarded(operands, view, self.results(operands, view, False), target is None)
+    def compute(self, operands: Any, target: Target | None = None) -> list[Array]:
+        """The results in plain JAX, in their types."""
+        results = self.evaluate(operands, target, partial(self.results, operands))
         batch = batch_of(operands)
         return [
             jnp.broadcast_to(x, (*batch, self.backend.axis.size if per_class else 1)).astype(dtype)
             for x, (per_class, dtype) in zip(results, self.kinds(), strict=True)
         ]
 
-    def jvp(self, operands: Any, tangents: Any) -> tuple[list[Array], Sequence[Array | None]]:
-        """The results and their tangents."""
-        wrt, changes = self.differentiated(operands, tangents)
-        if self.backend.axis.name is not None and not self.closed_form(wrt):
-            return primitive.partial_jvp(self.inline, operands, tangents)
-        return self(operands), Pushforward(self.backend, self, wrt)((operands, changes))
+    def lower(self, operands: Any, target: Target) -> list[Array]:
+        """`compute`, by the fastest route: as a CPU kernel, in blocks of rows, or all at once."""
+        backend = self.backend
+        on_xla = partial(self.compute, target=target)
+        if backend.staged or backend.implementation == "gpu":
+            return on_xla(operands)
+        reason = backend.unsupported_reason("cpu", target)
+        whole_rows_on_cpu = reason is None
+        if whole_rows_on_cpu and backend.implementation != "xla":
+            try:
+                return cpu.fuse(partial(self.compute, target=CPU_KERNEL), operands)
+            except cpu.UnsupportedError as error:
+                reason = str(error)
+        if backend.implementation == "cpu":
+            backend.refuse(reason)
+        if whole_rows_on_cpu:
+            return in_blocks(on_xla, operands, cache_block_rows(operands, backend.axis.size))
+        return on_xla(operands)
 
-    def differentiated(self, operands: Any, tangents: Any) -> tuple[tuple[Input, ...], list[Array]]:
-        """The operands that have tangents, and those tangents for every row.
+    def abstract_eval(self, operands: Any) -> list[Array]:
+        return self.typed_zeros(operands, self.kinds())
+
+    def typed_zeros(self, operands: object, kinds: Sequence[Kind]) -> list[Array]:
+        """Zeros for every row of `operands`."""
+        zeros = zeros_of(operands, self.backend.axis, self.backend.dtype)
+        by_row = self.backend.axis.sum(zeros)
+        return [(zeros if per_class else by_row).astype(dtype) for per_class, dtype in kinds]
+
+    def jvp(self, operands: Any, tangents: Any) -> tuple[list[Array], Changes]:
+        if self.backend.axis.name is not None:  # JAX must see the collectives, to transpose them.
+            return partial_jvp(self.compute, operands, tangents)
+        moving = jax.tree.leaves_with_path(tangents)
+        changes = self.spread(operands, [(path, x, x.shape[-1] > 1) for path, x in moving])
+        return self(operands), self.pushforward(operands, changes)
+
+    def spread(
+        self, operands: object, tangents: Sequence[tuple[KeyPath[Any], Array, bool]]
+    ) -> dict[Input, Array]:
+        """These tangents for every row. Each comes with its path, and whether it is per class.
 
         Broadcasting here leaves it to JAX to sum a gradient over the rows and shards that share
         it. Widening first keeps that sum from adding terms rounded to 16 bits.
         """
-        wrt, changes = [], []
-        for path, tangent in jax.tree.leaves_with_path(tangents):
-            # With one class on this device, only its name tells a per-class array.
-            per_class = tangent.shape[-1] > 1 or path[-1] == GetAttrKey("values")
+        changes = {}
+        for path, tangent, per_class in tangents:
             (zeros,) = self.typed_zeros(operands, [Kind(per_class, self.backend.dtype)])
             if tangent.shape != zeros.shape or varying_axes(tangent) != varying_axes(zeros):
                 tangent = tangent.astype(zeros.dtype)
-            wrt.append(Input(path, Kind(per_class, tangent.dtype)))
-            changes.append(tangent + zeros.astype(tangent.dtype))
-        return tuple(wrt), changes
+            wrt = Input(path, Kind(per_class, tangent.dtype))
+            changes[wrt] = tangent + zeros.astype(tangent.dtype)
+        return changes
+
+    def pushforward(self, operands: Any, changes: Mapping[Input, Array]) -> list[Array]:
+        """The results' tangents, as an operation of its own."""
+        return Pushforward(self.backend, self, tuple(changes))((operands, list(changes.values())))
+
+    def push(self, operands: Any, context: Any, changes: Mapping[Input, Array]) -> list[Array]:
+        """The results' tangents, by JAX's forward mode."""
+        tangents = list(changes.values())
+        function, primals = self._as_function_of(operands, context, list(changes), tangents)
+        return jax.jvp(function, (primals,), (list(map(broadcast_like, tangents, primals)),))[1]
+
+    def pull(
+        self, operands: Any, context: Any, wrt: Sequence[Input], cotangents: Changes
+    ) -> list[Array]:
+        """The cotangents of the operands `wrt` for every row, by JAX's reverse mode."""
+        read = {place: x for place, x in enumerate(cotangents) if x is not None}
+        function, primals = self._as_function_of(operands, context, wrt, list(read.values()))
+
+        def results_that_are_read(moved: list[Array]) -> dict[int, Array]:
+            results = function(moved)
+            return {place: results[place] for place in read}
+
+        results, transposed = jax.vjp(results_that_are_read, primals)
+        return transposed(jax.tree.map(broadcast_like, read, results))[0]
 
     def _as_function_of(
-        self, operands: Any, view: Any, wrt: Sequence[Input], linear: list[Array]
+        self, operands: Any, context: Context, wrt: Sequence[Input], linear: list[Array]
     ) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:
         """The results as a function of some operands; and those, with a copy for every row.
 
         The rows include those of the tangents or cotangents, `linear`.
         """
-        dtype, tree = self.backend.dtype, jax.tree.structure(operands)
+        dtype = self.backend.dtype
+        tree = jax.tree.structure(operands)
         leaves = dict(jax.tree.leaves_with_path(operands))
-        by_row, by_class = self.typed_zeros(
-            (operands, linear), [Kind(False, dtype), Kind(True, dtype)]
-        )
-        if view is not None:
-            view.primals()  # Now, so that the view does not cache values of an inner trace.
+        kinds = [Kind(False, dtype), Kind(True, dtype)]
+        by_row, by_class = self.typed_zeros((operands, linear), kinds)
+        context = context.differentiable()
 
         def whole(x: Array, kind: Kind) -> Array:
             return broadcast_like(x.astype(dtype), by_class if kind.per_class else by_row)
 
         def function(moved: list[Array]) -> list[Array]:
             changed = leaves | {x.path: value for x, value in zip(wrt, moved, strict=True)}
-            results = self.results(jax.tree.unflatten(tree, changed.values()), view, True)
+            results = self.results(jax.tree.unflatten(tree, changed.values()), context)
             return list(map(whole, results, self.kinds()))
 
         return function, [whole(leaves[x.path], x.kind) for x in wrt]
 
-    def push(
-        self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], tangents: list[Array]
-    ) -> list[Array]:
-        """The results' tangents."""
-        function, primals = self._as_function_of(operands, view, wrt, tangents)
-        return list(
-            jax.jvp(function, (primals,), (list(map(broadcast_like, tangents, primals)),))[1]
-        )
-
-    def pull(
-        self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], cotangents: list[Array]
-    ) -> list[Array]:
-        """The cotangents of the operands `wrt`, for every row."""
-        function, primals = self._as_function_of(operands, view, wrt, cotangents)
-        results, transposed = jax.vjp(function, primals)
-        return list(transposed(list(map(broadcast_like, cotangents, results)))[0])
-
 
 @dataclass(frozen=True)
-class Derivative(RowOperation, ABC):
-    """A derivative of `operation`. Its operands begin with that one's."""
+class Derivative(RowOperation):
+    """A derivative of `operation` in the inputs `wrt`. Its operands begin with that one's."""
 
     operation: RowOperation
     wrt: tuple[Input, ...]
 
-    def needs(self) -> tuple[str, ...]:
-        return self.operation.needs_for(self.wrt)
+    def evaluate(
+        self, operands: Any, target: Target | None, results: Results, is_derivative: bool = False
+    ) -> list[Array]:
+        return self.operation.evaluate(operands[0], target, results, is_derivative=True)
 
-    def view(self, operands: Any, target: Target | None, needs: tuple[str, ...] | None) -> Any:
-        return self.operation.view(operands[0], target, needs)
-
-    def guarded(self, operands: Any, view: Any, results: list[Array], inline: bool) -> list[Array]:
-        return self.operation.guarded(operands[0], view, results, inline)
-
-    def _widened(self, linear: list[Array]) -> list[Array]:
-        return [x.astype(self.backend.dtype) for x in linear]
+    def _widened(self, changes: Changes) -> list[Any]:
+        return jax.tree.map(lambda x: x.astype(self.backend.dtype), list(changes))
 
 
 class Pushforward(Derivative):
@@ -208,29 +210,56 @@ class Pushforward(Derivative):
     def kinds(self) -> Sequence[Kind]:
         return self.operation.kinds()
 
-    def results(self, operands: Any, view: Any, moving: bool) -> list[Array]:
+    def results(self, operands: Any, context: Any) -> list[Array]:
         inner, tangents = operands
-        return self.operation.push(inner, view, moving, self.wrt, self._widened(tangents))
+        changes = dict(zip(self.wrt, self._widened(tangents), strict=True))
+        return self.operation.push(inner, context, changes)
 
-    def only(self, places: tuple[int, ...]) -> RowOperation | None:
-        smaller = self.operation.only(places)
-        return smaller and replace(self, operation=smaller)
-
-    def transpose(self, operands: Any, cotangents: list[Array]) -> list[Array]:
-        """The cotangents of the tangents."""
-        return Pullback(self.backend, self.operation, self.wrt)((operands, cotangents))
+    def transpose(self, fixed: Any, cotangents: Changes) -> Changes:
+        return Pullback(self.backend, self.operation, self.wrt)((fixed, cotangents))
 
 
 class Pullback(Derivative):
-    """Cotangents times the Jacobian."""
+    """Cotangents times the Jacobian. A result that nobody has read has the cotangent `None`."""
 
     def kinds(self) -> Sequence[Kind]:
         return [x.kind for x in self.wrt]
 
-    def results(self, operands: Any, view: Any, moving: bool) -> list[Array]:
+    def results(self, operands: Any, context: Any) -> list[Array]:
         inner, cotangents = operands
-        return self.operation.pull(inner, view, moving, self.wrt, self._widened(cotangents))
+        return self.operation.pull(inner, context, self.wrt, self._widened(cotangents))
 
-    def transpose(self, operands: Any, cotangents: list[Array]) -> list[Array]:
-        """The cotangents of the cotangents."""
-        return Pushforward(self.backend, self.operation, self.wrt)((operands, cotangents))
+    def transpose(self, fixed: Any, cotangents: Changes) -> Changes:
+        changes = {x: y for x, y in zip(self.wrt, cotangents, strict=True) if y is not None}
+        return self.operation.pushforward(fixed, changes)
+
+
+def fused(
+    function: Callable[..., Sequence[Array]], *arguments: object, backend: Backend | None = None
+) -> list[Array]:
+    """`function(*arguments)` and its derivatives, each as one CPU kernel, and elsewhere in JAX.
+
+    The function may use elementwise operations, and sums or maxima over the last axis. It must not
+    close over traced values. The arguments are pytrees of arrays with one rank, batch axes that
+    broadcast, and a last axis of classes or of length 1. So are the results, which are floats.
+    `backend` is needed if the classes are split across devices.
+    """
+    sizes = [x.shape[-1] for x in jax.tree.leaves(arguments)]
+    classes = next((size for size in sizes if size != 1), 1)
+    if not isinstance(classes, int) or classes == 0:  # No kernel has a symbolic or an empty row.
+        return list(function(*arguments))
+    kinds = tuple(Kind(x.shape[-1] > 1, x.dtype) for x in jax.eval_shape(function, *arguments))
+    dtype = np.dtype(jnp.float64 if any(x.dtype == jnp.float64 for x in kinds) else jnp.float32)
+    return _Fused(backend or Backend(ClassAxis(classes), dtype), function, kinds)(arguments)
+
+
+@dataclass(frozen=True)
+class _Fused(RowOperation):
+    function: Callable[..., Sequence[Array]]
+    result_kinds: tuple[Kind, ...]
+
+    def kinds(self) -> Sequence[Kind]:
+        return self.result_kinds
+
+    def results(self, operands: Any, context: Any) -> list[Array]:
+        return list(self.function(*operands))

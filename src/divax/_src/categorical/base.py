@@ -1,35 +1,31 @@
-"""What all forms of a distribution over classes share."""
+"""The base of the categorical forms, with what a user may call on them."""
 
-import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from abc import ABC
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from divax._src.categorical.side import Rows, Side
-from divax._src.core.class_axis import ClassAxis
-from divax._src.core.form import Form, Numbers
-from divax._src.core.layout import Layout, Shape, as_shape, merge_axes
-from divax._src.core.problems import Problem, advice
+from divax._src.autodiff.poison import poison
+from divax._src.categorical.encodable import Encodable
+from divax._src.categorical.pairing import layout_of, log_probabilities, rows_of, side_of
+from divax._src.categorical.sampling import sample_classes
+from divax._src.core.debugging import checked
+from divax._src.core.form import Numbers, real_array
+from divax._src.core.indexes import check_indexes
+from divax._src.core.layout import Layout, Shape, as_shape, broadcast_samples, with_rank
+from divax._src.core.precision import as_int32, stop_gradient
+from divax._src.core.problems import Problem, advice, not_advising
+from divax._src.core.sharding import pick, whole_rows
 
 _DIRECT_DTYPES = (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-class Categorical(Form, ABC):
-    """A distribution over classes."""
+class Categorical(Encodable, ABC):
+    """A distribution over classes. Under `jit`, an invalid row gives NaN, or -1 for a class."""
 
-    # The number of real classes, if the form states it.
-    classes: int | None = None
-    # Whether the class axis is always last, whatever `axis` says.
-    classes_last: ClassVar[bool] = False
-    # Whether each element is a row of two classes, which are no axis of the user's array.
-    is_binary: ClassVar[bool] = False
-    # Whether the last axis lists some of the classes, and so does not tell their number.
-    lists_classes: ClassVar[bool] = False
     # A sample is one class number, which carries no gradient.
     reparameterized: ClassVar[bool] = False
 
@@ -47,9 +43,8 @@ class Categorical(Form, ABC):
             >>> print(dx.Logits([0.0, 0.0, -jnp.inf]).log_prob([1, 2]))
             [-0.693   -inf]
         """
-        from divax._src.categorical import sampling  # That needs every form.
-
-        return sampling.log_prob(self, x)
+        check_indexes({"the distribution": self, "x": x})
+        return self.checked(_log_prob, real_array(x, "x"))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Class numbers, of shape `shape + batch_shape`.
@@ -58,9 +53,7 @@ class Categorical(Form, ABC):
             >>> print(dx.Counts([0, 0, 5]).sample(jax.random.key(0), (3,)))
             [2 2 2]
         """
-        from divax._src.categorical import sampling
-
-        return sampling.sample(self, key, as_shape(shape))
+        return sample_classes(stop_gradient(self).class_probs(), key, as_shape(shape))
 
     def sample_and_log_prob(
         self, key: Array, shape: int | Sequence[int] = ()
@@ -82,73 +75,37 @@ class Categorical(Form, ABC):
             >>> print(dx.Logits([1.0, 2.0, 9.0], where=[True, True, False]).mode())
             1
         """
-        from divax._src.categorical import sampling
+        return self.checked(_mode)
 
-        return sampling.mode(self)
+    def class_probs(self) -> Array:
+        """The probabilities, with classes last and no padding."""
+        return self.checked(_probs)
 
     def _probabilities(self) -> Array:
         """The probabilities, with classes last and no padding, and NaN in an invalid row."""
-        from divax._src.categorical import sampling
-
-        return sampling.probabilities(self)
-
-    @property
-    @abstractmethod
-    def shape(self) -> Shape:
-        """The shape of the rows, with the class axis if there is one."""
+        self.check_is_complete()
+        side = side_of(self)
+        return poison(side.prob, side.valid)
 
     @property
-    @abstractmethod
-    def arrays(self) -> tuple[Array, ...]:
-        """The arrays that decide which dtype to compute in."""
+    def title(self) -> str:
+        """What an error of its own methods calls it."""
+        return type(self).__name__
 
-    @abstractmethod
-    def rows(self, layout: Layout) -> Any:
-        """Its `Rows`, or an encoding that `materialize` turns into them."""
-
-    @abstractmethod
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        """Why a row might be NaN. Runs only after one has been found."""
-
-    def kept(self, layout: Layout) -> Array | None:
-        """The rows that count, if the form masks any."""
-        return None
-
-    def with_merged_axes(self, axes: tuple[int, ...]) -> Self:
-        """This form with these axes, counted from the end, merged into a last one."""
-        if self.classes_last or self.classes is not None:
-            raise ValueError(
-                f"This {type(self).__name__} has one class axis. Give axis as one integer."
-            )
-        shape, changes = self.shape, dict[str, Any]()
-        for name, rank in self.event_ranks.items():
-            x = getattr(self, name)
-            if isinstance(x, Categorical):
-                changes[name] = x.with_merged_axes(axes)
-            elif rank and x is not None:
-                changes[name] = merge_axes(x, axes, shape)
-            elif getattr(x, "ndim", 0) == len(shape):  # As `keepdims` leaves it.
-                changes[name] = merge_axes(x, axes)
-        return self.with_fields(changes)
-
-    def options_with_class_axis(self) -> dict[str, Array]:
-        """The per-row options that were given with a last axis of 1, as `keepdims` leaves it."""
-        per_row = {name: getattr(self, name) for name, rank in self.event_ranks.items() if not rank}
-        return {
-            name: x
-            for name, x in per_row.items()
-            if getattr(x, "ndim", 0) == len(self.shape) and x.shape[-1] == 1
-        }
-
-    def map_rows(self, function: Callable[[str, Array, int], Any], event_rank: int = 0) -> Self:
-        squeezed = {name: x[..., 0] for name, x in self.options_with_class_axis().items()}
-        return Form.map_rows(self.with_fields(squeezed), function, event_rank)
+    def checked(self, compute: Callable[..., tuple[Array, Array]], *arguments: Array) -> Array:
+        """As `debugging.checked`, for a `compute(self, *arguments)` that fails at a NaN."""
+        return checked(compute, _problems, self.with_traced_options(), *arguments)
 
 
 class Dense(Categorical, ABC):
-    """A form with one number for each class."""
+    """A form whose `x` has one number for each class, along any axis."""
 
     x: Array
+    classes_last = False
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (self.x,)
 
     @property
     def probs(self) -> Array:
@@ -158,9 +115,7 @@ class Dense(Categorical, ABC):
             >>> print(dx.Counts([0, 2], pseudocount=1).probs)
             [0.25 0.75]
         """
-        from divax._src.categorical import sampling
-
-        return sampling.probs(self)
+        return self.class_probs()
 
     @property
     def shape(self) -> Shape:
@@ -174,25 +129,44 @@ class Dense(Categorical, ABC):
             )
         return tuple(self.x.shape)
 
-    @property
-    def arrays(self) -> tuple[Array, ...]:
-        return (self.x,)
-
     def floats(self, layout: Layout) -> Array:
         """`x` in a dtype that `Rows` read, with no copy if it is in one."""
         return self.x if self.x.dtype in _DIRECT_DTYPES else self.x.astype(layout.dtype)
 
 
-def explained(rows: Rows, layout: Layout, **messages: str) -> Iterator[Problem]:
-    """Each of `Rows.faults` with the message under its name, in the messages' order."""
-    faults = _faults(rows, ClassAxis(layout.classes), layout.dtype)
-    return (Problem(faults[name], text) for name, text in messages.items() if name in faults)
+@not_advising("axis", "mask")
+def _problems(form: Categorical, *_: Array) -> list[Problem]:
+    return list(form.problems(form.title, layout_of({form.title: form}, -1)))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _faults(rows: Rows, axis: ClassAxis, dtype: np.dtype) -> dict[str, Array]:
-    side = Side(rows, axis, dtype)
-    # A row with a NaN has no fault, though a maximum may pass NaN by and make it look empty.
-    where = getattr(rows, "where", None)
-    has_nan = axis.any(jnp.isnan(rows.values) & (True if where is None else where))
-    return {name: x & ~has_nan for name, x in rows.faults(side.top, side.log_sum, axis).items()}
+@jax.jit
+def _log_prob(form: Categorical, x: Array) -> tuple[Array, Array]:
+    form.check_is_complete()
+    (rows,), layout = rows_of(form)
+    rank = len(broadcast_samples(x.shape, layout.batch))
+    index = with_rank(as_int32(x), rank)
+    is_class = (index >= 0) & (index < layout.classes)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        is_class &= with_rank(x == jnp.floor(x), rank)
+    index = index.clip(0, layout.classes - 1)[..., None]
+    rows = jax.tree.map(lambda x: with_rank(x, rank + 1), rows)
+    value = rows.log_prob_at(index, layout.class_axis, layout.dtype)
+    if value is None:
+        value = pick(with_rank(log_probabilities(form), rank + 1), index, layout.class_axis)
+    off_support = jnp.where(is_class, 0, jnp.where(with_rank(x != x, rank), jnp.nan, jnp.inf))
+    return value[..., 0] - off_support.astype(value.dtype), jnp.isnan(value).any()
+
+
+@jax.jit
+def _probs(form: Categorical) -> tuple[Array, Array]:
+    probs = form._probabilities()
+    return probs, jnp.isnan(probs).any()
+
+
+@jax.jit
+def _mode(form: Categorical) -> tuple[Array, Array]:
+    form.check_is_complete()
+    side = side_of(lax.stop_gradient(form))
+    # The logarithms tell apart two classes whose weights both round to 1.
+    likeliest = whole_rows(jnp.where(side.support, side.log_weight, -jnp.inf)).argmax(-1)
+    return jnp.where(side.valid[..., 0], likeliest.astype(jnp.int32), -1), ~side.valid.all()

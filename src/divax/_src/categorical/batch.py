@@ -1,111 +1,115 @@
 """A call on categorical forms: from the forms to each row's value."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
+import jax.numpy as jnp
 from jax import Array
 
 from divax._src.backends.backend import Backend
-from divax._src.categorical.base import Categorical
-from divax._src.categorical.formula import Formula
-from divax._src.categorical.linear import ProjectedRows
-from divax._src.categorical.materialize import AnyRows, materialize
-from divax._src.categorical.measurement import Measurement, Operands
-from divax._src.categorical.pairing import (
-    check_pairing,
-    layout_of,
-    with_class_count,
-    with_one_class_axis,
-)
-from divax._src.categorical.totals import Total
-from divax._src.core.call import Batch
+from divax._src.categorical.encodable import Encodable
+from divax._src.categorical.measurement import Formula, Measurement, Operands
+from divax._src.categorical.pairing import paired
+from divax._src.categorical.side import Encoding, decode
+from divax._src.categorical.totals import Total, total_of
 from divax._src.core.class_axis import ClassAxis
-from divax._src.core.keywords import Keywords
-from divax._src.core.layout import Layout, Shared
+from divax._src.core.keywords import Implementation, Keywords
+from divax._src.core.layout import Shared
+from divax._src.core.measure import Batch
 from divax._src.core.precision import at_most
 from divax._src.core.problems import Problem
 from divax._src.core.reduction import Reducer, kept_by_all
 from divax._src.core.sharding import on_shards
 from divax._src.core.streaming import Stream
 
-_Inputs = tuple[tuple[AnyRows, ...], Reducer]
+_Inputs = tuple[tuple[Encoding, ...], Reducer]
 
 
-def paired(
-    forms: Mapping[str, Categorical], keywords: Keywords, real_rows: bool = False
-) -> tuple[Mapping[str, Categorical], Layout]:
-    """The forms with one class axis, and their layout. `real_rows` slices padding off."""
-    check_pairing(forms)
-    if keywords.axis_name is not None and any(x.is_binary for x in forms.values()):
-        raise ValueError(
-            "Bernoulli has no class axis to split. Leave axis_name out; to reduce over the "
-            "elements of all shards, pass batch_axis_name=."
+@dataclass(frozen=True, kw_only=True)
+class CategoricalBatch(Batch):
+    """With `real_rows`, the formulas see each row unpadded, and whole under an Explicit mesh."""
+
+    formulas: tuple[Formula, ...]
+    forms: Mapping[str, Encodable]
+    implementation: Implementation
+    real_rows: bool
+
+    @classmethod
+    def of(
+        cls,
+        formulas: tuple[Formula, ...],
+        forms: Mapping[str, Encodable],
+        keywords: Keywords,
+        real_rows: bool = False,
+    ) -> Self:
+        """The batch of these formulas, or an error if the forms do not pair."""
+        forms, layout = paired(forms, keywords, real_rows)
+        return cls(
+            layout=layout,
+            keep=kept_by_all(*(form.kept(layout) for form in forms.values())),
+            formulas=formulas,
+            forms={name: at_most(form, layout.dtype) for name, form in forms.items()},
+            implementation=keywords.implementation,
+            real_rows=real_rows,
         )
-    forms = with_class_count(forms)
-    axis = keywords.axis
-    if isinstance(axis, tuple):
-        forms, axis = with_one_class_axis(forms, axis), -1
-    keep_padding = not real_rows or keywords.axis_name is not None  # Shards must stay equal.
-    return forms, layout_of(forms, axis, keywords.axis_name, keep_padding)
+
+    def problems(self) -> Iterator[Problem]:
+        for name, form in self.forms.items():
+            yield from form.problems(name, self.layout)
+
+    def values(self, reducer: Reducer) -> list[Array]:
+        layout = self.layout
+        sides = tuple(self._filled(form, reducer.keep).rows(layout) for form in self.forms.values())
+        # The loop over blocks keeps this for its derivatives, so it must hold no tracer.
+        backend = Backend(layout.class_axis, layout.dtype, self.implementation)
+        measure = partial(_measure, self.formulas, backend)
+        sizes = [side.block_rows for side in sides if side.block_rows]
+        if sizes and 0 not in layout.batch:
+            measure = partial(_in_blocks, measure, min(sizes))
+        rank = len(layout.batch) + 1
+        return on_shards(measure, (sides, reducer), layout.class_axis, rank, not self.real_rows)
+
+    def _filled(self, form: Encodable, keep: Array | None) -> Encodable:
+        classes_are_last = self.layout.axis == len(self.layout.batch)
+        if keep is None or form.tolerates_masked_rows or not classes_are_last:
+            return form
+        return form.with_masked_rows_filled(jnp.broadcast_to(keep[..., 0], self.layout.batch))
 
 
-def layout_seen_by_formula(forms: Mapping[str, Categorical], keywords: Keywords) -> Layout:
-    """The layout for a user's formula. With a `TopK`, its slots and bucket are the classes."""
-    layout = paired(forms, keywords, real_rows=True)[1]
-    slots = [form.shape[-1] for form in forms.values() if form.lists_classes]
-    return replace(layout, classes=slots[0] + 1, axis_name=None) if slots else layout
+def _in_blocks(
+    measure: Callable[..., list[Array]], block_rows: int, inputs: _Inputs, axis: ClassAxis
+) -> list[Array]:
+    _, reducer = inputs
+    stream = Stream(inputs, reducer.keep, axis.name, block_rows)
+    is_total = reducer.divisor is not None
+    return stream.run(lambda block, counts, _: measure(block, axis, counts), is_total)
 
 
-def _measurement(
-    backend: Backend, formulas: tuple[Formula, ...], reducer: Reducer
-) -> tuple[Measurement, dict[str, Array]]:
-    """The operation and its parameters. `Shared` ones fit no kernel, so the formula holds them."""
+def _measure(
+    formulas: tuple[Formula, ...],
+    backend: Backend,
+    inputs: _Inputs,
+    axis: ClassAxis,
+    counts: Array | None = None,
+) -> list[Array]:
+    """The values of one shard or block, whose class axis is `axis` and whose real rows `counts`."""
+    sides, reducer = inputs
+    reducer = reducer.masked(counts)
+    on_xla = backend.implementation == "xla"
+    rows, axis = decode(
+        sides, reducer.keep, Backend(axis, backend.dtype, "xla" if on_xla else None)
+    )
+    backend = replace(backend, axis=axis, staged=formulas[0].staged)
     parameters = {n: x for n, x in reducer.parameters.items() if n in formulas[0].parameters}
     shared = {n: parameters.pop(n) for n, x in list(parameters.items()) if isinstance(x, Shared)}
-    if shared:
+    operands = Operands(rows, reducer.keep, parameters)
+    if shared:  # These fit no kernel, so the formulas hold them, and JAX differentiates those.
         formulas = tuple(Formula(partial(x.function, **shared)) for x in formulas)
-    return Measurement(backend, formulas, is_inline=bool(shared)), parameters
-
-
-def categorical_batch(
-    formulas: tuple[Formula, ...],
-    forms: Mapping[str, Categorical],
-    keywords: Keywords,
-    real_rows: bool = False,
-) -> Batch:
-    """The batch of these formulas.
-
-    With `real_rows` they see each row as it is meant: unpadded, and whole under an Explicit mesh.
-    """
-    forms, layout = paired(forms, keywords, real_rows)
-    forms = {name: at_most(form, layout.dtype) for name, form in forms.items()}
-
-    def on_block(inputs: _Inputs, counts: Array | None, axis: ClassAxis) -> list[Array]:
-        sides, reducer = inputs[0], inputs[1].masked(counts)
-        on_xla = keywords.implementation == "xla"
-        rows, axis = materialize(sides, reducer.keep, axis, layout.dtype, on_xla)
-        backend = Backend(axis, layout.dtype, keywords.implementation, formulas[0].staged)
-        measurement, parameters = _measurement(backend, formulas, reducer)
-        operands = Operands(rows, reducer.keep, parameters)
-        if reducer.divisor is None:
-            return [reducer.row_values(value) for value in measurement(operands)]
-        return Total(measurement, rank=reducer.divisor.ndim)((operands, reducer))
-
-    def on_shard(inputs: _Inputs, axis: ClassAxis) -> list[Array]:
-        sizes = [side.block_rows for side in inputs[0] if isinstance(side, ProjectedRows)]
-        if not sizes or 0 in layout.batch:
-            return on_block(inputs, None, axis)
-        stream = Stream(inputs, inputs[1].keep, axis.name, min(sizes))
-        total = inputs[1].divisor is not None  # A part of a product is asked for every row.
-        return stream.run(lambda block, counts, _: on_block(block, counts, axis), total)
-
-    def values(reducer: Reducer) -> list[Array]:
-        inputs = tuple(form.rows(layout) for form in forms.values()), reducer
-        return on_shards(on_shard, inputs, layout.class_axis, len(layout.batch) + 1, not real_rows)
-
-    def problems() -> Iterator[Problem]:
-        for name, form in forms.items():
-            yield from form.problems(name, layout)
-
-    return Batch(layout, values, problems, kept_by_all(*(x.kept(layout) for x in forms.values())))
+    measurement = Measurement(backend, formulas)
+    if reducer.divisor is not None and len(formulas) == 1 and not shared and axis.name is None:
+        return Total(measurement, reducer.divisor.ndim)((operands, reducer))
+    raw = measurement.compute(operands) if shared else measurement(operands)
+    values = [reducer.row_values(x) for x in raw]
+    return values if reducer.divisor is None else [total_of(x, reducer, x.ndim) for x in values]

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical import sampling
+from divax._src.autodiff.slopes import with_value
+from divax._src.backends.backend import Backend
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.labels import Labels
 from divax._src.categorical.linear import ProjectedRows
 from divax._src.categorical.logits import LogitRows
-from divax._src.categorical.materialize import materialize
 from divax._src.categorical.pairing import layout_of
-from divax._src.categorical.side import Side
+from divax._src.categorical.side import Side, decode
 from divax._src.categorical.tangents import differentiable_view
 from divax._src.core.form import working_dtype
 from divax._src.core.layout import Layout, Shape, with_rank
@@ -36,7 +35,6 @@ class Ensemble(Categorical):
 
     weights: Any
     components: Any
-    classes_last = True
 
     @property
     def classes(self) -> int | None:  # type: ignore[override]
@@ -47,9 +45,13 @@ class Ensemble(Categorical):
         return self.components.is_binary
 
     @property
+    def tolerates_masked_rows(self) -> bool:  # type: ignore[override]
+        return self.weights.tolerates_masked_rows and self.components.tolerates_masked_rows
+
+    @property
     def probs(self) -> Array:
         """The probabilities Σ w p, with classes last. For `Bernoulli` members, that of a yes."""
-        probs = sampling.probs(self)
+        probs = self.class_probs()
         return probs[..., 1] if self.is_binary else probs
 
     def _probabilities(self) -> Array:
@@ -63,16 +65,13 @@ class Ensemble(Categorical):
     @property
     def shape(self) -> Shape:
         members = self.components
-        sampling.check_lists_every_class(members)
-        width: Any = members.classes if isinstance(members, Labels) else members.shape[-1]
+        members.check_is_complete()
+        width: Any = members.shape[-1] if members.has_class_axis else members.classes
         return (*self.batch_shape, width)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
         return (*self.weights.arrays, *self.components.arrays)
-
-    def options_with_class_axis(self) -> dict[str, Array]:
-        return {}
 
     def _layouts(self, layout: Layout) -> tuple[Layout, Layout]:
         """The weights' layout and the members', each with its own rows."""
@@ -138,7 +137,7 @@ def _factor(form: Categorical, layout: Layout) -> _Factor:
     finite = None
     if isinstance(encoded, ProjectedRows):
         finite = jnp.isfinite(encoded.hidden.array).all(-1, keepdims=True)
-    (rows,), _ = materialize((encoded,), finite, axis, layout.dtype)
+    (rows,), _ = decode((encoded,), finite, Backend(axis, layout.dtype))
     held = lax.stop_gradient(rows)
     valid = Side(held, axis, layout.dtype).valid
     valid = valid if finite is None else valid & finite
@@ -147,7 +146,7 @@ def _factor(form: Categorical, layout: Layout) -> _Factor:
     def with_derivatives_of(value: Array, x: Array) -> Array:
         if not jnp.issubdtype(value.dtype, jnp.floating):
             return value
-        return _standing_in(value, broadcast_like(x.astype(value.dtype), value))
+        return with_value(value, broadcast_like(x.astype(value.dtype), value))
 
     rows = jax.tree.map(with_derivatives_of, held, rows)
     (side,) = differentiable_view((rows,), None, axis, layout.dtype).sides
@@ -160,17 +159,6 @@ def _factor(form: Categorical, layout: Layout) -> _Factor:
         support=side.support,
         valid=valid,
     )
-
-
-@jax.custom_jvp
-def _standing_in(value: Array, x: Array) -> Array:
-    """`value`, with the derivatives of `x`."""
-    return value
-
-
-@_standing_in.defjvp
-def _standing_in_jvp(arrays: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    return _standing_in(*arrays), tangents[1]
 
 
 def _error_in_log_sum(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax._src.core.debugging import call_site, explain
+from divax._src.core.debugging import explain
 from divax._src.core.form import positive_integer, real_array
 from divax._src.core.indexes import check_indexes
 from divax._src.core.problems import Problem, is_concrete
@@ -30,7 +30,7 @@ def histogram(columns: Mapping[str, Any], classes: int | Sequence[int] | None) -
     if len({len(x) for x in labels.values()}) > 1:
         lengths = " and ".join(str(len(x)) for x in labels.values())
         raise ValueError(f"x and y need one label for each observation, but have {lengths}.")
-    check_indexes(labels)
+    check_indexes(columns)
     given = classes if isinstance(classes, Sequence) else [classes] * len(labels)
     if len(given) != len(labels):
         raise ValueError(f"classes must be a number, or one for each column, not {classes!r}.")
@@ -41,9 +41,9 @@ def histogram(columns: Mapping[str, Any], classes: int | Sequence[int] | None) -
             f"classes={shape}. {_RENUMBER.format('x')}"
         )
     counts = _counted(list(labels.values()), shape)
-    if call_site():  # Only `explain_nans` needs this: outside jit, a bad label has raised above.
+    if not all(map(is_concrete, labels.values())):  # Otherwise a bad label has raised above.
         text = f"from_samples has a label that is no class number below {shape}. Raise classes=."
-        explain(counts.min() < 0, lambda: [Problem(jnp.ones(1, bool), text)])
+        explain(counts.ravel()[0] < 0, lambda: [Problem(jnp.ones(1, bool), text)])
     return counts
 
 
@@ -89,7 +89,9 @@ def _class_count(name: str, x: Array, classes: int | None) -> int:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _counted(columns: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    cell, valid, cells = jnp.int32(0), jnp.array(True), math.prod(shape)
+    cell = jnp.int32(0)
+    valid = jnp.array(True)
+    cells = math.prod(shape)
     for column, classes in zip(columns, shape, strict=True):
         labels = replicated(column).reshape(-1)
         index = labels.astype(jnp.int32)

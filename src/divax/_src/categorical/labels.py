@@ -2,22 +2,25 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax._src.categorical.base import Categorical, explained
-from divax._src.categorical.side import ExactLog, Side, plus
+from divax._src.categorical.base import Categorical
+from divax._src.categorical.pair import Pair
+from divax._src.categorical.side import ExactLog, Rows, Side, plus
 from divax._src.categorical.weights import LinearRows
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.form import Numbers, is_jax
-from divax._src.core.host import fits, host_array, indexes_of, with_indexes
+from divax._src.core.host import fits, host_array
 from divax._src.core.layout import Layout, Shape, broadcast_shapes, with_rank
-from divax._src.core.problems import Problem
+from divax._src.core.precision import as_int32
+from divax._src.core.problems import Problem, advice
 from divax._src.numerics import double_word as dw
 
 _INT32 = np.iinfo(np.int32)
@@ -31,6 +34,7 @@ class LabelRows(LinearRows):
     values: Array
     smoothing: Array | None = None
     where: Array | None = None
+    classes: int = field(default=0, metadata={"static": True})  # The real ones, for messages.
     option_name: ClassVar[str] = "smoothing"
 
     @property
@@ -61,7 +65,8 @@ class LabelRows(LinearRows):
 
     def _label_weight(self, share: Array, axis: ClassAxis) -> dw.DoubleWord:
         """With smoothing s over K classes, the label has s + K(1 - s) where another has s."""
-        count, zero = self.spread(axis, share.dtype)[1], jnp.zeros_like(share)
+        count = self.spread(axis, share.dtype)[1]
+        zero = jnp.zeros_like(share)
         kept = dw.multiply(dw.two_sum(jnp.ones_like(share), -share), dw.DoubleWord(count, zero))
         return dw.add(kept, dw.DoubleWord(share, zero))
 
@@ -78,7 +83,8 @@ class LabelRows(LinearRows):
         return plus(logs.hi, logs.lo)
 
     def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
-        is_label, zero = self.is_label(axis), jnp.zeros_like(top)
+        is_label = self.is_label(axis)
+        zero = jnp.zeros_like(top)
         if self.smoothing is None:
             return ExactLog(jnp.where(is_label, zero, -jnp.inf), None, zero)
         label = self._label_weight(self.smoothing, axis)
@@ -86,11 +92,27 @@ class LabelRows(LinearRows):
         hi = jnp.where(is_label, 0, jnp.where(self.support(top, axis), hi, -jnp.inf))
         return ExactLog(hi, jnp.where(is_label, 0, lo - label.lo / label.hi), zero)
 
-    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> dict[str, Array]:
-        faults = {"negative": self.values < 0, "too_large": self.values >= axis.total_size}
+    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> Iterator[Problem]:
+        remedy = "If it marks padding, pass it as Labels(..., ignore=)."
+        negative = "{name} has a negative label, or one too large for int32."
+        yield Problem(self.values < 0, f"{negative} {remedy}")
+        too_large = f"{{name}} has a label out of range: the classes are 0 to {self.classes - 1}."
+        if self.classes == 1:
+            binary = "For a binary head, use divax.Bernoulli on both sides."
+            too_large = advice(too_large, Bernoulli=binary)
+        yield Problem(self.values >= axis.total_size, f"{too_large} {remedy}")
         if self.smoothing is not None:
-            faults["smoothing"] = (self.smoothing < 0) | (self.smoothing > 1)
-        return faults
+            wrong = (self.smoothing < 0) | (self.smoothing > 1)
+            yield Problem(wrong, "{name}'s smoothing must be from 0 to 1.")
+
+    def beside(self, q: Side) -> "LabelRows":
+        """Smoothing skips the classes that Q has masked out."""
+        return replace(self, where=q.unmasked) if q.rows.log_space and not self.is_one_hot else self
+
+    def pair_type(self, q: Rows, moving: bool) -> type[Pair] | None:
+        if not self.is_one_hot:
+            return None
+        return _HardLabelPair if moving else _PickedLabelPair
 
     def prob_per_unit(self, side: Side) -> Array:
         return jnp.ones_like(side.top)
@@ -102,6 +124,43 @@ class LabelRows(LinearRows):
 
     def gradient(self, side: Side, field: str, natural: Array, factor: Array) -> Array:
         return factor * side.sum(natural * self.direction(side))
+
+
+class _HardLabelPair(Pair):
+    """A pair whose P is one-hot. Nothing can cancel, so the series are skipped."""
+
+    @cached_property
+    def drift(self) -> Array:
+        return jnp.zeros_like(self.q.log_sum)
+
+    @cached_property
+    def identical(self) -> Array:
+        return jnp.zeros_like(self.q.log_sum, bool)
+
+    @property
+    def has_infinite_ratio(self) -> Array:
+        return self.unsupported
+
+    @cached_property
+    def difference(self) -> Array:
+        return self.rough_difference
+
+    @cached_property
+    def rough_difference(self) -> Array:
+        missing = jnp.where(self.q.dominant, -jnp.expm1(-self.q.log_sum), 1 - self.q.prob)
+        return jnp.where(self.p.support, missing, -self.q.prob)
+
+
+class _PickedLabelPair(_HardLabelPair):
+    """Where nothing is differentiated, Q is converted at the label alone if its rows allow that."""
+
+    @cached_property
+    def at_label(self) -> Side | None:
+        return self.q.rows.only(self.q, self.p.support)
+
+    @cached_property
+    def unsupported(self) -> Array:
+        return super().unsupported if self.at_label is None else ~self.at_label.support
 
 
 class Labels(Categorical):
@@ -127,6 +186,9 @@ class Labels(Categorical):
     ignore: Array | int | None = None
     event_ranks = {"y": 0, "smoothing": 0, "ignore": 0}
     options = ("smoothing", "ignore", "classes")
+    classes_last = False
+    tolerates_masked_rows = True
+    has_class_axis = False
 
     def __init__(
         self,
@@ -140,10 +202,12 @@ class Labels(Categorical):
             number = host_array(ignore, "Labels' ignore")
             if number.ndim == 0 and float(number).is_integer():
                 ignore = int(number)
+        numbers = y
         if not is_jax(y):
-            y, ignore = _in_32_bits(host_array(y, "Labels' y"), ignore)
+            numbers, ignore = _in_32_bits(host_array(y, "Labels' y"), ignore)
         classes = None if classes is None else operator.index(classes)
-        super().__init__(y=y, smoothing=smoothing, ignore=ignore, classes=classes)
+        super().__init__(y=numbers, smoothing=smoothing, ignore=ignore, classes=classes)
+        self._note_indexes(y=y)
         if jnp.issubdtype(self.y.dtype, jnp.floating) and self.y.size:
             raise TypeError(
                 f"Labels must be integers, not {self.y.dtype}. Cast class numbers with "
@@ -153,8 +217,33 @@ class Labels(Categorical):
         if self.ignore is not None and not jnp.issubdtype(dtype, jnp.integer):
             raise TypeError("Labels' ignore must be an integer: the label of the rows to skip.")
 
-    def options_with_class_axis(self) -> dict[str, Array]:
-        return {}
+    @property
+    def is_hard(self) -> bool:
+        return self.given("smoothing") is None
+
+    def check_is_complete(self) -> None:
+        if self.classes is None:
+            raise ValueError(
+                "log_prob, sample and Mixture need the number of classes. Pass classes= to Labels."
+            )
+        if self.ignore is not None:
+            raise ValueError(
+                "An ignored label is no distribution, so these Labels have no log_prob or sample. "
+                "Leave ignore= out, put any class in those rows, and mask the results."
+            )
+
+    def renumbered(self, first: Self) -> Self:
+        """Hard labels either agree or do not. So the first side's class is 0, and any other 1."""
+        if not self.is_hard:
+            raise ValueError("Smoothing needs the number of classes. Pass Labels(..., classes=).")
+        rank = max(self.y.ndim, first.y.ndim)
+        y = with_rank(as_int32(self.y), rank)
+        differs = y != with_rank(as_int32(first.y), rank)
+        # Clipped labels can no longer be told apart, so they are invalid, as negative ones are.
+        numbers = jnp.where((y < 0) | (y == _INT32.max), -1, differs.astype(jnp.int32))
+        if (kept := self.kept_rows()) is not None:
+            numbers = jnp.where(with_rank(kept, rank), numbers, -2)
+        return type(self)(numbers, ignore=-2, classes=2)
 
     def kept_rows(self) -> Array | None:
         """Whether each row's label differs from `ignore`, or `None` if that is not set."""
@@ -167,19 +256,17 @@ class Labels(Categorical):
     def shape(self) -> Shape:
         return tuple(self.y.shape)
 
-    @property
-    def arrays(self) -> tuple[Array, ...]:
-        return ()
-
     def _numbers(self, layout: Layout) -> Array:
         return with_rank(as_int32(self.y), len(layout.batch))[..., None]
 
     def rows(self, layout: Layout) -> LabelRows:
         smoothing = layout.option(self.given("smoothing"), "smoothing")
-        numbers, is_real = self._numbers(layout), layout.is_real
+        numbers = self._numbers(layout)
+        is_real = layout.is_real
         if is_real is not None and layout.real_classes:  # A padded class is out of range.
             numbers = jnp.where(numbers >= layout.real_classes, _INT32.max, numbers)
-        return LabelRows(numbers, smoothing, None if smoothing is None else is_real)
+        where = None if smoothing is None else is_real
+        return LabelRows(numbers, smoothing, where, layout.real_classes or 0)
 
     def kept(self, layout: Layout) -> Array | None:
         if self.ignore is None:
@@ -188,17 +275,6 @@ class Labels(Categorical):
         if not isinstance(ignore, int):
             ignore = layout.per_row(ignore, "ignore")
         return _differs(with_rank(self.y, len(layout.batch))[..., None], ignore)
-
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        remedy = "If it marks padding, pass it as Labels(..., ignore=)."
-        return explained(
-            self.rows(layout),
-            layout,
-            negative=f"{name} has a negative label, or one too large for int32. {remedy}",
-            too_large=f"{name} has a label out of range: the classes are 0 to "
-            f"{(layout.real_classes or 0) - 1}. {remedy}",
-            smoothing=f"{name}'s smoothing must be from 0 to 1.",
-        )
 
 
 def _in_32_bits(y: np.ndarray, ignore: Any) -> tuple[np.ndarray, Any]:
@@ -209,11 +285,9 @@ def _in_32_bits(y: np.ndarray, ignore: Any) -> tuple[np.ndarray, Any]:
         narrow = as_int32(y) if exact is None else y.astype(exact)
         if exact is None and isinstance(ignore, int):
             # Clipping merges the huge labels, so the ignored ones get a number of their own.
-            narrow, ignore = (
-                np.where(y == ignore, _INT32.min, narrow.clip(_INT32.min + 1)),
-                _INT32.min,
-            )
-    return with_indexes(np.asarray(narrow), indexes_of(y)), ignore
+            narrow = np.where(y == ignore, _INT32.min, narrow.clip(_INT32.min + 1))
+            ignore = _INT32.min
+    return np.asarray(narrow), ignore
 
 
 def _differs(labels: Array, ignore: Array | int) -> Array:
@@ -225,15 +299,9 @@ def _differs(labels: Array, ignore: Array | int) -> Array:
         if limits.min <= ignore <= limits.max:
             return labels != labels.dtype.type(ignore)
         return jnp.ones_like(labels, bool)
-    rank, unsigned = max(labels.ndim, ignore.ndim), jax.dtypes.canonicalize_dtype(np.uint64)
-    labels, ignore = with_rank(labels, rank), with_rank(ignore, rank)
+    rank = max(labels.ndim, ignore.ndim)
+    unsigned = jax.dtypes.canonicalize_dtype(np.uint64)
+    labels = with_rank(labels, rank)
+    ignore = with_rank(ignore, rank)
     # Two integers are equal if their signs are, and their bits in the widest type.
     return ((labels < 0) != (ignore < 0)) | (labels.astype(unsigned) != ignore.astype(unsigned))
-
-
-def as_int32(integers: Any) -> Any:
-    """As int32. A plain cast could wrap a huge label round to a valid one."""
-    if integers.dtype.kind in "iu" and integers.dtype.itemsize >= 4:
-        low = -(2**31) if integers.dtype.kind == "i" else 0
-        integers = integers.clip(low, 2**31 - 1)
-    return integers.astype(np.int32)

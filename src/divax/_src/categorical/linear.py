@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from divax._src.backends.backend import Backend
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.logits import LogitRows, Logits, is_masked_out, is_not_positive
+from divax._src.categorical.logits import LogitRows, Logits, is_masked_out, unless_positive
+from divax._src.categorical.side import Encoding
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.form import Numbers, positive_integer, working_dtype
 from divax._src.core.layout import Features, Layout, Shape, Shared, with_rank
@@ -21,7 +23,7 @@ BLOCK_ELEMENTS = 2**22
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ProjectedRows:
+class ProjectedRows(Encoding):
     """`softcap * tanh((hidden @ weight + bias) / softcap) / temperature`, a block at a time."""
 
     hidden: Features
@@ -34,13 +36,17 @@ class ProjectedRows:
     # The inputs' own dtype: a weight is widened on its way here if it is differentiated.
     bfloat16: bool = field(metadata={"static": True})
 
-    def project(self, keep: Array | None, axis: ClassAxis, dtype: np.dtype) -> LogitRows:
+    def decoded(self, keep: Array | None, backend: Backend) -> LogitRows:
         """The logits. A masked row is zeroed first, or its NaN would reach the weight gradient."""
-        hidden, weight = self.hidden.array, self.weight.array
+        axis = backend.axis
+        dtype = backend.dtype
+        hidden = self.hidden.array
+        weight = self.weight.array
         if keep is not None:
             hidden = jnp.where(keep, hidden, 0)
         if hidden.dtype != weight.dtype:
-            hidden, weight = hidden.astype(dtype), weight.astype(dtype)
+            hidden = hidden.astype(dtype)
+            weight = weight.astype(dtype)
         precision = lax.Precision.DEFAULT if self.bfloat16 else None
         logits = jnp.dot(hidden, weight, precision=precision, preferred_element_type=dtype)
         bias = None
@@ -54,6 +60,12 @@ class ProjectedRows:
             cap = cap * jnp.where(cap > 0, 1, dtype.type(np.nan))
             logits = jnp.where(removed, logits, cap * jnp.tanh(jnp.where(removed, 0, logits) / cap))
         return LogitRows(resized(logits, axis.size), self.temperature, self.is_real)
+
+    def problems(self, axis: ClassAxis, dtype: np.dtype) -> Iterator[Problem]:
+        yield from unless_positive(temperature=self.temperature, softcap=self.softcap)
+        if self.bias is not None:
+            nothing = with_rank(jnp.all(self.bias.array == -jnp.inf), self.hidden.array.ndim)
+            yield Problem(nothing, "{name} has no class left: its whole bias is -inf.")
 
 
 class LinearLogits(Categorical):
@@ -89,7 +101,8 @@ class LinearLogits(Categorical):
     block_rows: int | None = None
     event_ranks = {"hidden": 1, "temperature": 0, "softcap": 0}
     options = ("temperature", "softcap", "classes", "block_rows")
-    classes_last = True
+    has_logits = True
+    tolerates_masked_rows = True
 
     def __init__(
         self,
@@ -109,7 +122,8 @@ class LinearLogits(Categorical):
 
     @property
     def shape(self) -> Shape:
-        hidden, weight = self.hidden.shape, self.weight.shape
+        hidden = self.hidden.shape
+        weight = self.weight.shape
         if len(weight) != 2 or hidden[-1:] != weight[:1]:
             raise ValueError(
                 f"LinearLogits has hidden of shape {hidden} and weight of shape {weight}, not "
@@ -137,9 +151,9 @@ class LinearLogits(Categorical):
         *batch, width = self.shape
         dtype = working_dtype(*self.arrays)
         layout = Layout(tuple(batch), width, len(batch), dtype, self.classes, axis_name)
-        logits = self.rows(layout).project(None, layout.class_axis, dtype).values
+        logits = self.rows(layout).decoded(None, Backend(layout.class_axis, dtype)).values
         if (is_real := layout.is_real) is not None:  # For a loss that reads `.x` itself.
-            logits = jnp.where(is_real, logits, jnp.finfo(dtype).min)
+            logits = jnp.where(is_real, logits, -1e9)
         return Logits(logits, self.temperature, classes=self.classes)
 
     def rows(self, layout: Layout) -> ProjectedRows:
@@ -157,14 +171,3 @@ class LinearLogits(Categorical):
             self.rows_in_a_block,
             hidden.dtype == weight.dtype == jnp.bfloat16,
         )
-
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        rows = self.rows(layout)
-        for option, value in (("temperature", rows.temperature), ("softcap", rows.softcap)):
-            if value is not None:
-                yield Problem(
-                    is_not_positive(value), f"{name}'s {option} must be positive and finite."
-                )
-        if self.bias is not None:
-            nothing = with_rank(jnp.all(self.bias == -jnp.inf), len(layout.batch) + 1)
-            yield Problem(nothing, f"{name} has no class left: its whole bias is -inf.")

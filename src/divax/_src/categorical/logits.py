@@ -1,5 +1,6 @@
 """`Logits`: its encoding, its validity and its chain rule."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,19 +9,21 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
-from divax._src.categorical.base import Dense, explained
+from divax._src.backends.operation import fused
+from divax._src.categorical.base import Dense
 from divax._src.categorical.side import ExactLog, Rows, Side, plus
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.form import Numbers, is_jax, positive_integer
-from divax._src.core.host import host_array, indexes_of, with_indexes
+from divax._src.core.host import host_array
 from divax._src.core.layout import Layout, Shape, broadcast_shapes, with_rank
 from divax._src.core.problems import Problem, skip_rows_advice
 from divax._src.core.reduction import kept_by_all
-from divax._src.core.sharding import resized
+from divax._src.core.sharding import pick, resized
 from divax._src.numerics import double_word as dw
+from divax._src.numerics.logarithms import log, log1p
 from divax._src.numerics.series import exp_of_negative
 
 # Models' logits span a few hundred. The mildest of the usual masks is BERT's -10000.
@@ -76,7 +79,8 @@ class LogitRows(Rows):
         # Once |top| exceeds twice the range of exp, logit - top is exact for each class whose
         # weight does not underflow. Below that, `top` is kept apart as the origin.
         offset = jnp.where(abs(top) >= reach, top, 0)
-        logits, origin = self.logits(top.dtype) - offset, top - offset
+        logits = self.logits(top.dtype) - offset
+        origin = top - offset
         if self.temperature is None:
             return ExactLog(logits, self.low, origin)
         zero = jnp.zeros_like(self.temperature)
@@ -87,15 +91,41 @@ class LogitRows(Rows):
             return product._replace(lo=product.lo + x * inverse.lo)
 
         least = info.min * jnp.minimum(self.temperature * (1 - 8 * float(info.eps)), 1)
-        logs, start = cooled(jnp.maximum(logits, least)), cooled(origin)
+        logs = cooled(jnp.maximum(logits, least))
+        start = cooled(origin)
         hi = jnp.where(logits == -jnp.inf, logits, logs.hi)
         return ExactLog(hi, plus(logs.lo - start.lo, self.low), start.hi)
 
-    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> dict[str, Array]:
-        faults = {"empty": top == -jnp.inf, "infinite": top == jnp.inf}
-        if self.temperature is not None:
-            faults["temperature"] = is_not_positive(self.temperature)
-        return faults
+    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> Iterator[Problem]:
+        empty = "{name} has a row with no class left: every logit is -inf or removed by where."
+        yield Problem(top == -jnp.inf, skip_rows_advice(empty))
+        yield Problem(
+            top == jnp.inf,
+            "{name} has a logit of +inf, which defines no distribution. Look for an overflow; to "
+            "make a class certain, give the others -inf.",
+        )
+        yield from unless_positive(temperature=self.temperature)
+
+    def scores(self, side: Side) -> Array:
+        return self.logits(side.dtype)
+
+    def only(self, side: Side, is_class: Array) -> Side:
+        logit = side.sum(jnp.where(is_class, self.logits(side.dtype), 0))
+        return Side(LogitRows(logit, self.temperature), side.axis, side.dtype, top=side.top)
+
+    def log_prob_at(self, index: Array, axis: ClassAxis, dtype: np.dtype) -> Array:
+        """log p = ℓ - log Σ exp ℓ, which reads a row once however many classes are asked of it.
+
+        For the likeliest class, that value and its gradient would cancel. So the sum is split into
+        that class's term and the rest, and there log p = -log1p(rest / term).
+        """
+        top, at_top, rest = fused(functools.partial(_top_and_sums, axis, dtype), self)
+        picked = LogitRows(pick(self.logits(dtype), index, axis), self.temperature)
+        support, log_weight = _finite_log_weight(picked, top, axis)
+        is_likeliest = (log_weight == 0) & (at_top == 1)
+        value = jnp.where(is_likeliest, -log1p(rest / at_top), log_weight - log(at_top + rest))
+        valid = self.valid(top, rest, axis) & ~jnp.isnan(rest)
+        return poison(jnp.where(support, value, -jnp.inf), valid)
 
     def unmasked(self, side: Side) -> Array:
         kept = ~is_masked_out(self.logits(side.dtype), side.top)
@@ -122,14 +152,34 @@ class LogitRows(Rows):
         return factor * -side.sum(natural * _bounded_log_weight(side))
 
 
+def _top_and_sums(axis: ClassAxis, dtype: np.dtype, rows: LogitRows) -> list[Array]:
+    """The largest logit, and Σ exp ℓ over the classes that have it and over the rest."""
+    top = rows.top(axis, dtype)
+    support, log_weight = _finite_log_weight(rows, top, axis)
+    weight = jnp.where(support, jnp.exp(log_weight), 0)
+    is_top = log_weight == 0
+    return [top, *axis.sum_both(jnp.where(is_top, weight, 0), jnp.where(is_top, 0, weight))]
+
+
+def _finite_log_weight(rows: LogitRows, top: Array, axis: ClassAxis) -> tuple[Array, Array]:
+    """The support, and ℓ. That is 0 off the support, where `-inf` would give T a NaN gradient."""
+    support = rows.support(top, axis) | (top == jnp.inf)  # An invalid row keeps its NaN gradient.
+    finite = LogitRows(jnp.where(support, rows.logits(top.dtype), top), rows.temperature)
+    return support, finite.log_weight(lax.stop_gradient(top), axis)
+
+
 def _bounded_log_weight(side: Side) -> Array:
     """ℓ, kept far from overflow for the classes that are masked with `finfo.min`."""
     return jnp.maximum(side.log_weight, -(jnp.finfo(side.dtype).max ** 0.5))
 
 
-def is_not_positive(x: Array) -> Array:
-    """Where a per-row option is not a positive, finite number, and not NaN either."""
-    return (x <= 0) | (x == jnp.inf)
+def unless_positive(**options: Array | None) -> Iterator[Problem]:
+    """The rows in which one of these options is not a positive, finite number, nor NaN."""
+    for option, x in options.items():
+        if x is not None:
+            yield Problem(
+                (x <= 0) | (x == jnp.inf), f"{{name}}'s {option} must be positive and finite."
+            )
 
 
 class Logits(Dense):
@@ -153,6 +203,8 @@ class Logits(Dense):
     where: Array | None = None
     event_ranks = {"x": 1, "temperature": 0, "where": 1}
     options = ("temperature", "classes")
+    has_logits = True
+    tolerates_masked_rows = True
 
     def __init__(
         self,
@@ -162,14 +214,15 @@ class Logits(Dense):
         *,
         classes: int | None = None,
     ) -> None:
+        kept = where
         if where is not None and not is_jax(where):
-            where = host_array(where, "Logits' where")
-            if where.dtype != bool:
-                if not _is_zero_or_one(where).all():
-                    raise ValueError(_not_a_boolean_mask("Logits' where"))
-                where = with_indexes(where.astype(bool), indexes_of(where))
+            kept = host_array(where, "Logits' where")
+            if kept.dtype != bool and not _is_zero_or_one(kept).all():
+                raise ValueError(_not_a_boolean_mask("Logits' where"))
+            kept = kept.astype(bool, copy=False)
         classes = None if classes is None else positive_integer(classes, "Logits' classes")
-        super().__init__(x=x, temperature=temperature, where=where, classes=classes)
+        super().__init__(x=x, temperature=temperature, where=kept, classes=classes)
+        self._note_indexes(where=where)
 
     @property
     def is_plain(self) -> bool:
@@ -204,16 +257,7 @@ class Logits(Dense):
         if self.where is not None and self.where.dtype != bool:
             wrong = ~_is_zero_or_one(layout.per_class(with_rank(self.where, len(self.shape))))
             yield Problem(wrong.any(-1, keepdims=True), _not_a_boolean_mask(f"{name}'s where"))
-        yield from explained(
-            self.rows(layout),
-            layout,
-            empty=skip_rows_advice(
-                f"{name} has a row with no class left: every logit is -inf or removed by where."
-            ),
-            infinite=f"{name} has a logit of +inf, which defines no distribution. Look for an "
-            "overflow; to make a class certain, give the others -inf.",
-            temperature=f"{name}'s temperature must be positive and finite.",
-        )
+        yield from super().problems(name, layout)
 
 
 def _is_zero_or_one(x: Any) -> Any:

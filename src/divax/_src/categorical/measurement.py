@@ -1,25 +1,51 @@
 """Formulas as an operation on rows, with first derivatives in closed form where they have one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import KeyPath
 
-from divax._src.autodiff import primitive
 from divax._src.autodiff.poison import poison
-from divax._src.autodiff.primitive import Target
+from divax._src.autodiff.primitive import Changes, Target, partial_jvp
 from divax._src.backends.backend import CPU_KERNEL
-from divax._src.backends.operation import Input, Kind, RowOperation
-from divax._src.categorical.formula import Formula
+from divax._src.backends.operation import Context, Input, Kind, Results, RowOperation
 from divax._src.categorical.gpu_statistics import gpu_statistics
 from divax._src.categorical.pair import view_of
-from divax._src.categorical.side import Rows, View
+from divax._src.categorical.side import Known, Rows, View
 from divax._src.categorical.tangents import differentiable_view, with_tangents
-from divax._src.categorical.weights import WeightRows
 from divax._src.core.layout import batch_of
+
+
+@dataclass(frozen=True)
+class Formula:
+    """One number for each row. Only `function` is required; the rest is for speed.
+
+    Attributes:
+        function: Takes a `Side` or a `Pair`, and the parameters by name.
+        gradients: Closed forms in P and in Q, which take the same. Each returns the gradient of the
+            renormalised measure: in the log-weights if that side's rows are in `log_space`, and
+            else in p. Without them JAX differentiates `function`, in more passes over the data.
+        parameters: The names of the measure's parameters that it takes, if they are given.
+        shift_invariant: Whether it depends on the probabilities alone, as all but the
+            log-normaliser do. If not, `gradients` do not serve for the temperature.
+        staged: As in `Backend`.
+    """
+
+    function: Callable[..., Array]
+    gradients: tuple[Callable[..., Array], ...] = ()
+    parameters: tuple[str, ...] = ()
+    shift_invariant: bool = True
+    staged: bool = False
+
+    def is_closed(self, path: KeyPath[Any]) -> bool:
+        """Whether `gradients` give the derivative in the operand at this path."""
+        field = Field.at(path)
+        return bool(self.gradients and field and (self.shift_invariant or field.is_values))
 
 
 class Operands(NamedTuple):
@@ -35,20 +61,47 @@ class Operands(NamedTuple):
     keep: Array | None
     parameters: dict[str, Array]
 
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The shape of a result, less its class axis."""
-        return batch_of(self)
-
     def zero_masked(self, x: Array) -> Array:
         """`x` for every row, with 0 in the masked ones."""
         x = x if self.keep is None else jnp.where(self.keep, x, 0)
-        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, (*self.batch_shape, 1)))
+        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, (*batch_of(self), 1)))
 
 
-def place_of(wrt: Input) -> tuple[int, str] | None:
-    """The side and the field of `Operands.rows` that an input is, or `None` for a parameter."""
-    return (wrt.path[1].idx, wrt.path[2].name) if wrt.path[0].name == "rows" else None
+class Field(NamedTuple):
+    """One array of `Operands.rows`: its side, which is 0 for P, and its name there."""
+
+    side: int
+    name: str
+
+    @classmethod
+    def at(cls, path: KeyPath[Any]) -> "Field | None":
+        """The field at this path in `Operands`, or `None` for a parameter."""
+        group, *within = path
+        if group.name != "rows":
+            return None
+        side, attribute = within
+        return cls(side.idx, attribute.name)
+
+    @property
+    def is_values(self) -> bool:
+        """Whether it is the logits or the weights, and not a per-row option."""
+        return self.name == "values"
+
+
+@dataclass(frozen=True)
+class _Reading(Context):
+    """The view, which is computed once and outside JAX's differentiation."""
+
+    view: View
+    moving: bool = False
+
+    def differentiable(self) -> "_Reading":
+        self.view.primals()  # Now, so that the view does not cache values of an inner trace.
+        return replace(self, moving=True)
+
+    def of(self, operands: Operands) -> View:
+        """The view, with its tangents in these operands if JAX is differentiating them."""
+        return with_tangents(self.view, operands.rows) if self.moving else self.view
 
 
 @dataclass(frozen=True)
@@ -56,117 +109,135 @@ class Measurement(RowOperation):
     """Formulas to compute from one read of the `Operands`. Each gives one number a row."""
 
     formulas: tuple[Formula, ...]
-    # Whether a formula closes over traced values, and so cannot go inside the primitive.
-    is_inline: bool = False
-
-    def __call__(self, operands: Operands) -> list[Array]:
-        if self.is_inline:
-            return self.inline(operands)
-        return primitive.apply(self, operands)
 
     def kinds(self) -> Sequence[Kind]:
         return [Kind(False, self.backend.dtype)] * len(self.formulas)
 
-    def results(self, operands: Operands, view: Any, moving: bool) -> list[Array]:
-        view = self._with_tangents(operands, view, moving)
+    def results(self, operands: Operands, context: _Reading) -> list[Array]:
+        view = context.of(operands)
         return [x.function(view, **operands.parameters) for x in self.formulas]
 
-    def view(
-        self, operands: Operands, target: Target | None, needs: tuple[str, ...] | None
-    ) -> View:
-        rows, axis, dtype = operands.rows, self.backend.axis, self.backend.dtype
-        if target is None:
-            return differentiable_view(rows, operands.keep, axis, dtype)
-        if target == CPU_KERNEL:
-            # The kernel rounds both sides alike, so equal inputs need no test of their own.
-            known = {"identical": jnp.zeros((1, 1), bool)} if len(rows) == 2 else {}
-            return view_of(rows, replace(axis, branches=True), dtype, known)
-        axis, known = replace(axis, fused=target.platform == "cuda"), {}
-        if self.backend.implementation == "gpu":
-            known = gpu_statistics(rows, operands.batch_shape, self.backend, target)
-        elif needs is not None and target != Target("cpu"):
-            # Without the barrier, XLA on a GPU (jaxlib 0.11.2) stores per-class arrays from the
-            # passes that took these sums, where the gradient's own pass could recompute them.
-            view = view_of(rows, axis, dtype, {})
-            names = [f"{side}.{name}" for side in "pq"[: len(rows)] for name in ("top", "log_sum")]
-            known = lax.optimization_barrier({name: view.read(name) for name in (*names, *needs)})
-        return view_of(rows, axis, dtype, known)
-
-    def guarded(
-        self, operands: Operands, view: View, results: list[Array], inline: bool
+    def evaluate(
+        self,
+        operands: Operands,
+        target: Target | None,
+        results: Results,
+        is_derivative: bool = False,
     ) -> list[Array]:
-        if inline:  # JAX differentiates this, so the NaN must reach the tangents too.
-            return [operands.zero_masked(x) for x in poison(results, view.valid)]
+        """The results on this target's view, with NaN in invalid rows and 0 in masked ones."""
+        rows = operands.rows
+        dtype = self.backend.dtype
+        if target is None:  # JAX differentiates this, so the NaN must reach the tangents too.
+            view = differentiable_view(rows, operands.keep, self.backend.axis, dtype)
+            return list(map(operands.zero_masked, poison(results(_Reading(view)), view.valid)))
+
+        on_kernel = target == CPU_KERNEL
+        axis = replace(self.backend.axis, branches=on_kernel, fused=target.platform == "cuda")
+        known: Known | None = None
+        if on_kernel:  # It rounds both sides alike, so equal inputs need no test of their own.
+            known = [{}, {}, {"identical": jnp.zeros((1, 1), bool)}]
+        elif self.backend.implementation == "gpu":
+            known = gpu_statistics(rows, batch_of(operands), self.backend, target)
+        elif is_derivative and target != Target("cpu"):
+            known = _sums_that_are_read(results, view_of(rows, axis, dtype))
+        view = view_of(rows, axis, dtype, known)
+        values = results(_Reading(view))
         keep = jnp.ones_like(view.valid) if operands.keep is None else operands.keep
-        filler = jnp.where(keep, view.dtype.type("nan"), 0)
-        return [jnp.where(keep & view.valid, x, filler) for x in results]
+        filler = jnp.where(keep, dtype.type("nan"), 0)
+        return [jnp.where(keep & view.valid, x, filler) for x in values]
 
-    def only(self, places: tuple[int, ...]) -> "Measurement":
-        return replace(self, formulas=tuple(self.formulas[i] for i in places))
+    def jvp(self, operands: Operands, tangents: Operands) -> tuple[list[Array], Changes]:
+        paths = [path for path, _ in jax.tree.leaves_with_path(tangents)]
+        closed = all(formula.is_closed(path) for formula in self.formulas for path in paths)
+        if self.backend.axis.name is not None and not closed:
+            return partial_jvp(self.compute, operands, tangents)
+        return self(operands), self.pushforward(operands, self.changes(operands, tangents))
 
-    def closed_form(self, wrt: Sequence[Input]) -> bool:
-        return all(_is_closed(formula, x) for formula in self.formulas for x in wrt)
+    def changes(self, operands: object, tangents: Operands) -> dict[Input, Array]:
+        """The tangents for every row of `operands`. A device may hold just one of the classes."""
 
-    def needs_for(self, wrt: Sequence[Input]) -> tuple[str, ...]:
-        sides = sorted({place[0] for x in wrt if (place := place_of(x))})
-        gradients = [x for each in self.formulas for i in sides for x in each.gradients[i : i + 1]]
-        return tuple(dict.fromkeys(name for gradient in gradients for name in gradient.needs))
+        def is_per_class(path: KeyPath[Any], tangent: Array) -> bool:
+            field = Field.at(path)
+            return tangent.shape[-1] > 1 or (field is not None and field.is_values)
 
-    def _with_tangents(self, operands: Operands, view: View, moving: bool) -> View:
-        return with_tangents(view, operands.rows) if moving else view
+        moving = jax.tree.leaves_with_path(tangents)
+        return self.spread(operands, [(path, x, is_per_class(path, x)) for path, x in moving])
 
     def push(
-        self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], tangents: list[Array]
+        self, operands: Operands, context: _Reading, changes: Mapping[Input, Array]
     ) -> list[Array]:
-        results, seen = [], self._with_tangents(operands, view, moving)
-        for place, formula in enumerate(self.formulas):
-            changes = dict(zip(wrt, tangents, strict=True))
-            rest = {x: changes.pop(x) for x in wrt if not _is_closed(formula, x)}
-            arguments = operands, view, moving, list(rest), list(rest.values())
-            terms = RowOperation.push(self.only((place,)), *arguments) if rest else []
-            for x, tangent in changes.items():
-                slope = _gradient(formula, operands, seen, x, jnp.ones_like(view.valid, view.dtype))
-                # Whatever made a masked row or a removed class may have given it a NaN tangent.
-                side, tangent = seen.sides[x.path[1].idx], operands.zero_masked(tangent)
-                if x.kind.per_class and side.rows.log_space:
-                    tangent = jnp.where(side.support, tangent, 0)
-                terms.append(view.sum(slope * tangent) if x.kind.per_class else slope * tangent)
+        view = context.of(operands)
+
+        def closed_term(formula: Formula, wrt: Input) -> Array:
+            slope = _gradient(formula, operands, view, wrt, jnp.ones_like(view.valid, view.dtype))
+            # Whatever made a masked row or a removed class may have given it a NaN tangent.
+            tangent = operands.zero_masked(changes[wrt])
+            if not wrt.kind.per_class:
+                return slope * tangent
+            side = view.sides[_field_of(wrt).side]
+            if side.rows.log_space:
+                tangent = jnp.where(side.support, tangent, 0)
+            return view.sum(slope * tangent)
+
+        results = []
+        for formula in self.formulas:
+            terms = [closed_term(formula, x) for x in changes if formula.is_closed(x.path)]
+            if rest := {x: y for x, y in changes.items() if not formula.is_closed(x.path)}:
+                alone = replace(self, formulas=(formula,))
+                terms += RowOperation.push(alone, operands, context, rest)
             results.append(functools.reduce(jnp.add, terms))
         return results
 
     def pull(
-        self, operands: Any, view: Any, moving: bool, wrt: Sequence[Input], cotangents: list[Array]
+        self, operands: Operands, context: _Reading, wrt: Sequence[Input], cotangents: Changes
     ) -> list[Array]:
-        seen, parts = self._with_tangents(operands, view, moving), {x: list[Array]() for x in wrt}
-        for place, (formula, cotangent) in enumerate(zip(self.formulas, cotangents, strict=True)):
-            rest = [x for x in wrt if not _is_closed(formula, x)]
-            arguments = operands, view, moving, rest, [cotangent]
-            found = iter(RowOperation.pull(self.only((place,)), *arguments) if rest else [])
+        view = context.of(operands)
+        terms: dict[Input, list[Array]] = {x: [] for x in wrt}
+        for formula, cotangent in zip(self.formulas, cotangents, strict=True):
+            if cotangent is None:
+                continue
             factor = operands.zero_masked(cotangent)
+            rest = [x for x in wrt if not formula.is_closed(x.path)]
+            alone = replace(self, formulas=(formula,))
+            by_jax = RowOperation.pull(alone, operands, context, rest, [cotangent]) if rest else []
+            found = dict(zip(rest, by_jax, strict=True))
             for x in wrt:
-                parts[x].append(
-                    next(found) if x in rest else _gradient(formula, operands, seen, x, factor)
+                terms[x].append(
+                    found[x] if x in found else _gradient(formula, operands, view, x, factor)
                 )
-        return [_saturated(functools.reduce(jnp.add, parts[x]), operands, x) for x in wrt]
+
+        def total(x: Input) -> Array:
+            gradient = functools.reduce(jnp.add, terms[x])
+            field = Field.at(x.path)
+            return (
+                operands.rows[field.side].saturated(gradient, x.kind.dtype) if field else gradient
+            )
+
+        return list(map(total, wrt))
 
 
-def _is_closed(formula: Formula, wrt: Input) -> bool:
-    place = place_of(wrt)
-    return bool(formula.gradients and place and (formula.shift_invariant or place[1] == "values"))
+def _sums_that_are_read(results: Results, view: View) -> Known:
+    """The per-row quantities behind `results`, to be computed first.
+
+    A gradient is then one pass of its own. Without the barrier, XLA on a GPU (jaxlib 0.11.2) stores
+    per-class arrays from the passes that took these sums, where it could compute them again.
+    """
+    results(_Reading(view))
+    by_row: Any = [{n: x for n, x in each.items() if x.shape[-1] == 1} for each in view.computed()]
+    return lax.optimization_barrier(by_row)
+
+
+def _field_of(wrt: Input) -> Field:
+    field = Field.at(wrt.path)
+    assert field is not None
+    return field
 
 
 def _gradient(formula: Formula, operands: Operands, view: View, wrt: Input, factor: Array) -> Array:
     """`factor` times the closed-form gradient in one input."""
-    place = place_of(wrt)
-    assert place is not None
-    if place[0] >= len(formula.gradients) or place[1] == "low":  # It does not depend on these.
+    field = _field_of(wrt)
+    if field.side >= len(formula.gradients) or field.name == "low":  # It does not depend on these.
         return jnp.zeros_like(factor)
-    side, natural = view.sides[place[0]], formula.gradients[place[0]].function
-    return side.rows.gradient(side, place[1], natural(view, **operands.parameters), factor)
-
-
-def _saturated(gradient: Array, operands: Operands, wrt: Input) -> Array:
-    """The gradient at a tiny probability or count stops at its dtype's largest number."""
-    place, limit = place_of(wrt), float(jnp.finfo(wrt.kind.dtype).max)
-    is_weight = place and isinstance(operands.rows[place[0]], WeightRows)
-    return jnp.clip(gradient, -limit, limit) if is_weight else gradient
+    side = view.sides[field.side]
+    natural = formula.gradients[field.side](view, **operands.parameters)
+    return side.rows.gradient(side, field.name, natural, factor)

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.logits import LogitRows
 from divax._src.categorical.side import Side
 from divax._src.core.class_axis import ClassAxis
 
@@ -17,15 +16,14 @@ class Ranking:
     """
 
     def __init__(self, scores: Array, numbers: Array, axis: ClassAxis) -> None:
-        self.scores, self.numbers, self.axis = scores, numbers, axis
+        self.scores = scores
+        self.numbers = numbers
+        self.axis = axis
 
     @classmethod
     def of(cls, side: Side) -> "Ranking":
         """The ranking of a distribution that is given class by class."""
-        if isinstance(side.rows, LogitRows):
-            scores = side.rows.logits(side.dtype)
-        else:
-            scores = jnp.where(side.support, side.weight, -jnp.inf)
+        scores = side.rows.scores(side)
         return cls(scores, side.axis.index(scores.ndim), side.axis)
 
     def top_class(self) -> Array:
@@ -35,21 +33,18 @@ class Ranking:
         first = ~self.axis.max(jnp.where(is_top, ~self.numbers, ~_LAST))
         return first.astype(self.scores.dtype)
 
-    def pick(self, values: Array, number: Array) -> Array:
-        """The value of the class with this number."""
-        return self.axis.sum(jnp.where(self.numbers == number.astype(jnp.int32), values, 0))
-
     def rank(self, number: Array) -> Array:
         """How many classes come before this one; inf if its probability is 0."""
-        own, earlier = self.pick(self.scores, number), self.numbers < number.astype(jnp.int32)
+        number = number.astype(jnp.int32)
+        own = self.axis.sum(jnp.where(self.numbers == number, self.scores, 0))
+        earlier = self.numbers < number
         before = (self.scores > own) | ((self.scores == own) & earlier)
         return jnp.where(own == -jnp.inf, jnp.inf, self.axis.sum(before.astype(own.dtype)))
 
 
 def log_prob(side: Side, label: Array) -> Array:
     """The label's log-probability. Of logits, only that one is converted."""
-    ranking = Ranking.of(side)
-    if not isinstance(side.rows, LogitRows):
-        return ranking.pick(jnp.where(side.support, side.log_prob, -jnp.inf), label)
-    gap = ranking.pick(ranking.scores, label) - side.top
-    return (gap if side.rows.temperature is None else gap / side.rows.temperature) - side.log_sum
+    is_label = side.axis.index(label.ndim) == label.astype(jnp.int32)
+    if (own := side.rows.only(side, is_label)) is not None:
+        return jnp.where(own.support, own.log_weight - side.log_sum, -jnp.inf)
+    return side.sum(jnp.where(is_label, jnp.where(side.support, side.log_prob, -jnp.inf), 0))

@@ -7,22 +7,27 @@ in [0, 1] and their sum cannot overflow, whatever the input's scale.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.backend import Backend
+from divax._src.backends.operation import fused
 from divax._src.core.class_axis import ClassAxis
-from divax._src.core.problems import any_of
+from divax._src.core.precision import widened
+from divax._src.core.problems import Problem, any_of
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.logarithms import log1p
 from divax._src.numerics.series import exp_of_negative
+
+# Quantities of a view by name, with one mapping for each of its `parts`.
+Known = list[dict[str, Array]]
 
 
 class ExactLog(NamedTuple):
@@ -36,8 +41,43 @@ class ExactLog(NamedTuple):
     origin: Array
 
 
-class Rows(ABC):
-    """The arrays behind a categorical form: logits, weights or labels.
+class Encoding(ABC):
+    """A categorical form's arrays at one rank, as a pytree that can be cut into blocks of rows.
+
+    Most are `Rows` already. Any other becomes `Rows` by one of the first two methods.
+    """
+
+    # The most rows to decode at once, if all of them would be too large to store.
+    block_rows: int | None = None
+
+    def decoded(self, keep: Array | None, backend: Backend) -> "Encoding":
+        """What it stands for. A row outside `keep` must give no NaN to any gradient."""
+        return self
+
+    def coarsened(
+        self, sides: tuple["Encoding", ...], keep: Array | None, backend: Backend
+    ) -> tuple["Rows", ...] | None:
+        """If it knows only some classes: all `sides`, of which it is one, over fewer outcomes."""
+        return None
+
+    @abstractmethod
+    def problems(self, axis: ClassAxis, dtype: np.dtype) -> Iterator[Problem]:
+        """Why a row might be NaN. In a message, "{name}" stands for the argument."""
+
+
+def decode(
+    sides: tuple[Encoding, ...], keep: Array | None, backend: Backend
+) -> tuple[tuple["Rows", ...], ClassAxis]:
+    """The rows to measure, and their class axis."""
+    sides = tuple(side.decoded(keep, backend) for side in sides)
+    for side in sides:
+        if coarse := side.coarsened(sides, keep, backend):
+            return coarse, ClassAxis(coarse[0].values.shape[-1])
+    return cast(tuple[Rows, ...], sides), backend.axis
+
+
+class Rows(Encoding):
+    """An encoding that a formula can read: logits, weights or labels.
 
     `top` is the row's largest input. Where divax itself computed and rounded the values, a field
     `low` holds what that took off each log-weight, and is a constant to derivatives.
@@ -62,31 +102,59 @@ class Rows(ABC):
 
     @abstractmethod
     def weight(self, top: Array, axis: ClassAxis) -> Array:
-        """The weights."""
+        """Each class's probability over the largest of its row."""
 
     @abstractmethod
     def log_weight(self, top: Array, axis: ClassAxis) -> Array:
-        """Their logarithms on the support."""
+        """The weights' logarithms, on the support."""
 
     @abstractmethod
     def exact_log(self, top: Array, axis: ClassAxis) -> ExactLog:
-        """The same, to twice a float's precision."""
+        """`log_weight` to twice a float's precision."""
 
     @abstractmethod
-    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> dict[str, Array]:
-        """The rows that are no distribution, under a name for each reason. NaN is no fault."""
+    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> Iterator[Problem]:
+        """The rows that are no distribution, with a message as in `problems`."""
 
     @abstractmethod
     def tangents(self, side: "Side", tangent: Self) -> dict[str, Array]:
-        """Forward mode: those of `weight` and `log_weight`. A field of `tangent` may be `None`."""
+        """The tangents of `weight` and `log_weight`, given the fields'. Those may be `None`."""
 
     @abstractmethod
     def gradient(self, side: "Side", field: str, natural: Array, factor: Array) -> Array:
-        """Reverse mode: `factor` times the gradient in a field, from what a `Gradient` returns."""
+        """The chain rule from the `natural` gradient, in ℓ or p, to a field; times a cotangent."""
 
     def valid(self, top: Array, log_sum: Array, axis: ClassAxis) -> Array:
         """Whether each row is a distribution."""
-        return ~any_of([jnp.isnan(top), *self.faults(top, log_sum, axis).values()])
+        return ~any_of([jnp.isnan(top), *(rows for rows, _ in self.faults(top, log_sum, axis))])
+
+    def problems(self, axis: ClassAxis, dtype: np.dtype) -> Iterator[Problem]:
+        top, log_sum, has_nan = _for_diagnosis(self, axis, dtype)
+        return (Problem(rows & ~has_nan, text) for rows, text in self.faults(top, log_sum, axis))
+
+    def beside(self, q: "Side") -> "Rows":
+        """These rows as P, if their meaning depends on Q."""
+        return self
+
+    def pair_type(self, q: "Rows", moving: bool) -> "type[View] | None":
+        """A kind of `Pair` that is quicker with these as P. If `moving`, JAX differentiates it."""
+        return None
+
+    def scores(self, side: "Side") -> Array:
+        """Numbers in the order of the probabilities, and `-inf` for a probability of 0."""
+        return jnp.where(side.support, side.weight, -jnp.inf)
+
+    def only(self, side: "Side", is_class: Array) -> "Side | None":
+        """One class of each row, if it can be converted without the others."""
+        return None
+
+    def log_prob_at(self, index: Array, axis: ClassAxis, dtype: np.dtype) -> Array | None:
+        """The log-probability of one class a row, if that needs no table of all of them."""
+        return None
+
+    def saturated(self, gradient: Array, dtype: np.dtype) -> Array:
+        """A gradient in one of the fields, as it is to be stored in `dtype`."""
+        return gradient
 
     def unmasked(self, side: "Side") -> Array:
         """As `Side.unmasked`."""
@@ -102,12 +170,17 @@ class Rows(ABC):
 
     def with_filler(self, keep: Array, axis: ClassAxis) -> Self:
         """These rows with each masked one replaced by a valid one."""
-        values = self.values
-        if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
-            values = values.astype(jnp.float32)  # Rows that share it add gradients in float32.
+        values = widened(self.values)
         others = jax.tree.map(lambda x: jnp.where(keep, x, x.dtype.type(1)), self)
         filler = jnp.asarray(self.filler(axis), values.dtype)
         return replace(others, values=jnp.where(keep, values, filler))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _for_diagnosis(rows: Rows, axis: ClassAxis, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """`top`, `log_sum`, and which rows have a NaN. That is passed on, and is no error."""
+    side = Side(rows, axis, dtype)
+    return side.top, side.log_sum, axis.any(jnp.isnan(rows.values) & side.support)
 
 
 class View(ABC):
@@ -119,6 +192,7 @@ class View(ABC):
 
     axis: ClassAxis
     dtype: np.dtype
+    primal_names: ClassVar[tuple[str, ...]]
 
     @property
     @abstractmethod
@@ -138,35 +212,28 @@ class View(ABC):
         """Whether any class is true."""
         return self.axis.any(x)
 
-    def _owner(self, name: str) -> tuple["View", str]:
-        side, _, attribute = name.rpartition(".")
-        return (self.sides["pq".index(side)] if side else self), attribute
+    @property
+    def parts(self) -> tuple["View", ...]:
+        """The sides, and then the pair of them if this is one."""
+        return self.sides if len(self.sides) == 1 else (*self.sides, self)
 
-    def read(self, name: str) -> Array:
-        """The quantity or `statistic` with a name such as `"p.top"` or `"drift"`."""
-        return _STATISTICS[name](self) if name in _STATISTICS else getattr(*self._owner(name))
-
-    def supply(self, known: Mapping[str, Array]) -> None:
-        """Sets quantities by name, so that they are not computed."""
-        for name, quantity in known.items():
-            setattr(*self._owner(name), quantity)
-
-    def primals(self) -> dict[str, Array]:
+    def primals(self) -> Known:
         """The quantities from which all others derive. See tangents.py."""
-        names = [f"{side}.{name}" for side in "pq"[: len(self.sides)] for name in _PRIMALS]
-        return {name: self.read(name) for name in names}
+        return [{name: getattr(part, name) for name in part.primal_names} for part in self.parts]
+
+    def computed(self) -> Known:
+        """The quantities that have been read or supplied so far."""
+        return [
+            {name: x for name, x in vars(part).items() if isinstance(x, Array)}
+            for part in self.parts
+        ]
 
 
-_PRIMALS = (
-    *("weight", "log_weight", "log_sum", "top_prob", "prob_per_unit"),
-    *("top", "support", "dominant", "valid"),
-)
-_STATISTICS: dict[str, Callable[[Any], Array]] = {}
 ViewType = TypeVar("ViewType", bound=View)
 
 
 def statistic(function: Callable[[ViewType], Array]) -> Callable[[ViewType], Array]:
-    """Makes a measure's own per-row sum a quantity of the view: cached, and known by its name."""
+    """Makes a measure's own per-row sum a quantity of the view, under the function's name."""
 
     @functools.wraps(function)
     def cached(view: ViewType) -> Array:
@@ -174,15 +241,36 @@ def statistic(function: Callable[[ViewType], Array]) -> Callable[[ViewType], Arr
             setattr(view, function.__name__, function(view))
         return getattr(view, function.__name__)
 
-    _STATISTICS[function.__name__] = cached
     return cached
 
 
 class Side(View):
     """One distribution a row, with P's probabilities p as weights w = p / max(p)."""
 
-    def __init__(self, rows: Rows, axis: ClassAxis, dtype: np.dtype) -> None:
-        self.rows, self.axis, self.dtype = rows, axis, dtype
+    primal_names = (
+        *("weight", "log_weight", "log_sum", "top_prob", "prob_per_unit"),
+        *("top", "support", "dominant", "valid"),
+    )
+
+    def __init__(self, rows: Rows, axis: ClassAxis, dtype: np.dtype, **known: Array) -> None:
+        self.rows = rows
+        self.axis = axis
+        self.dtype = dtype
+        vars(self).update(known)
+
+    def precompute(self, *names: str) -> None:
+        """Computes these floating quantities in one kernel, as constants."""
+        missing = [name for name in names if name not in vars(self)]
+        axis = self.axis
+        dtype = self.dtype
+
+        def quantities(rows: Rows) -> list[Array]:
+            fresh = Side(rows, axis, dtype)
+            return [getattr(fresh, name) for name in missing]
+
+        if missing:
+            values = fused(quantities, lax.stop_gradient(self.rows))
+            vars(self).update(zip(missing, values, strict=True))
 
     @property
     def sides(self) -> tuple["Side", ...]:
@@ -281,7 +369,7 @@ class Side(View):
 
 
 def renormalised(side: Side, moment: Array, slope: Array) -> Array:
-    """What a `Gradient` returns, from the derivative of each class's term by itself.
+    """Turns the derivative of each class's term into the gradient under Σ p = 1.
 
     `slope` is that in the class's probability p, and `moment` is `p * slope`, which survives the
     underflow of p. Probabilities sum to 1, so the gradient is `slope - Σ moment` in p, and
@@ -290,23 +378,11 @@ def renormalised(side: Side, moment: Array, slope: Array) -> Array:
     mean, tail = side.axis.sum_both(moment, jnp.where(side.dominant, 0, moment))
     if not side.rows.log_space:
         limit = jnp.finfo(side.dtype).max  # `centred` may multiply an overflow by 1 - p = 0.
-        return side.centred(jnp.clip(slope, -limit, limit), mean, tail)
+        slope = jnp.where(side.dominant, jnp.clip(slope, -limit, limit), slope)
+        return side.centred(slope, mean, tail)
     # As in `Side.centred`, the dominant class's comes from the other terms.
     at_top = -moment * jnp.expm1(-side.log_sum) - side.top_prob * tail
     return jnp.where(side.dominant, at_top, moment - side.prob * mean)
-
-
-def precompute(side: Side, *names: str) -> None:
-    """Computes these floating quantities of `side` in one kernel, as constants."""
-    missing = [name for name in names if name not in vars(side)]
-    leaves, tree = jax.tree.flatten(lax.stop_gradient(side.rows))
-
-    def quantities(*arrays: Array) -> list[Array]:
-        fresh = Side(jax.tree.unflatten(tree, arrays), side.axis, side.dtype)
-        return [getattr(fresh, name) for name in missing]
-
-    if missing:
-        vars(side).update(zip(missing, fused(quantities, *leaves), strict=True))
 
 
 def plus(x: Array, extra: Array | None) -> Array:

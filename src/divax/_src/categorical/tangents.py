@@ -23,15 +23,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.autodiff import primitive
 from divax._src.autodiff.poison import poison
-from divax._src.autodiff.primitive import Target
+from divax._src.autodiff.primitive import Changes, Operation, Target
 from divax._src.categorical.pair import Pair, view_of
-from divax._src.categorical.side import Rows, View
+from divax._src.categorical.side import Known, Rows, View, plus
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.sharding import broadcast_like
 
-_Operands = tuple[tuple[Rows, ...], dict[str, Array]]
+_Operands = tuple[tuple[Rows, ...], Known]
 
 
 def with_tangents(view: View, rows: tuple[Rows, ...], guarded: bool = False) -> View:
@@ -41,12 +40,12 @@ def with_tangents(view: View, rows: tuple[Rows, ...], guarded: bool = False) -> 
     """
     known = view.primals()
     if guarded:
-        known = {name: jnp.where(view.valid, x, jnp.zeros_like(x)) for name, x in known.items()}
+        known = jax.tree.map(lambda x: jnp.where(view.valid, x, jnp.zeros_like(x)), known)
     else:
         # A tangent has the batch axes of every array, and so must its value.
         leaves = [jnp.zeros_like(x[..., :1], bool) for x in jax.tree.leaves(rows)]
         everywhere = functools.reduce(jnp.logical_or, leaves)
-        known = {name: broadcast_like(x, everywhere) for name, x in known.items()}
+        known = jax.tree.map(lambda x: broadcast_like(x, everywhere), known)
     return _Tangents(view.axis, view.dtype, guarded).view((rows, known))
 
 
@@ -56,11 +55,11 @@ def differentiable_view(
     """The view of `rows`, with masked rows replaced by valid ones."""
     if keep is not None:
         rows = tuple(side.with_filler(keep, axis) for side in rows)
-    return with_tangents(view_of(lax.stop_gradient(rows), axis, dtype, {}), rows, guarded=True)
+    return with_tangents(view_of(lax.stop_gradient(rows), axis, dtype), rows, guarded=True)
 
 
 @dataclass(frozen=True)
-class _Tangents:
+class _Tangents(Operation[_Operands]):
     """Passes a view's known quantities through, and gives them their derivatives in the rows."""
 
     axis: ClassAxis
@@ -69,36 +68,28 @@ class _Tangents:
 
     def view(self, operands: _Operands) -> View:
         rows, known = operands
-        results = dict(zip(sorted(known), primitive.apply(self, operands), strict=True))
-        return view_of(rows, self.axis, self.dtype, results)
-
-    def abstract_eval(self, operands: _Operands) -> list[Array]:
-        return jax.tree.leaves(operands[1])
+        results = jax.tree.unflatten(jax.tree.structure(known), self(operands))
+        return view_of(rows, self.axis, self.dtype, results, moving=True)
 
     def lower(self, operands: _Operands, target: Target) -> list[Array]:
-        return self.abstract_eval(operands)
+        return jax.tree.leaves(operands[1])
 
-    def jvp(
-        self, operands: _Operands, tangents: _Operands
-    ) -> tuple[list[Array], list[Array | None]]:
+    def jvp(self, operands: _Operands, tangents: _Operands) -> tuple[list[Array], Changes]:
         view = self.view(operands)
-        moved: dict[str, Array] = {}
-        for name, side, tangent in zip("pq", view.sides, tangents[0], strict=False):
+        moved: Known = [{} for _ in view.parts]
+        for side, tangent, change in zip(view.sides, tangents[0], moved, strict=False):
             if not jax.tree.leaves(tangent):
                 continue
             # Widened before it is broadcast, so that rows that share it add up in full precision.
             tangent = jax.tree.map(lambda x: x.astype(self.dtype), tangent)
-            change = side.rows.tangents(
-                side, poison(tangent, side.valid) if self.guarded else tangent
-            )
+            tangent = poison(tangent, side.valid) if self.guarded else tangent
+            change |= side.rows.tangents(side, tangent)
             change["log_sum"] = side.sum(change["weight"]) * side.top_prob
             change["top_prob"] = -side.top_prob * change["log_sum"]
-            moved |= {f"{name}.{quantity}": value for quantity, value in change.items()}
             if isinstance(view, Pair):
                 log_prob = jnp.where(view.common, change["log_weight"] - change["log_sum"], 0)
                 prob = (change["weight"] - side.weight * change["log_sum"]) * side.top_prob
-                for quantity, x in (("rough_log_ratio", log_prob), ("rough_difference", prob)):
-                    x = x if name == "p" else -x
-                    moved[quantity] = moved[quantity] + x if quantity in moved else x
-        names = sorted(operands[1])
-        return [view.read(name) for name in names], [moved.get(name) for name in names]
+                for name, x in (("rough_log_ratio", log_prob), ("rough_difference", prob)):
+                    moved[-1][name] = plus(x if side is view.p else -x, moved[-1].get(name))
+        names = [(place, name) for place, part in enumerate(operands[1]) for name in sorted(part)]
+        return jax.tree.leaves(view.primals()), [moved[place].get(name) for place, name in names]

@@ -1,7 +1,8 @@
-"""Raises any categorical form to the power 1/T."""
+"""Raises a categorical form to the power 1/T."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
+from divax._src.backends.backend import Backend
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.labels import Labels
-from divax._src.categorical.linear import LinearLogits
-from divax._src.categorical.logits import LogitRows, Logits
-from divax._src.categorical.side import Side
+from divax._src.categorical.logits import LogitRows
+from divax._src.categorical.side import Encoding, Rows, Side
 from divax._src.categorical.tangents import differentiable_view
-from divax._src.categorical.weights import Counts, Probabilities, WeightRows
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.form import Form, Numbers, real_array
 from divax._src.core.layout import Layout, Shape
@@ -24,68 +23,84 @@ from divax._src.core.problems import Problem
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class TemperedRows:
-    """`weights` to the power `1 / temperature`."""
+class _TemperedRows(Encoding):
+    """`rows` to the power `1 / temperature`."""
 
-    weights: WeightRows
+    rows: Rows
     temperature: Array
 
-    def as_logits(self, keep: Array | None, axis: ClassAxis, dtype: np.dtype) -> LogitRows:
+    def decoded(self, keep: Array | None, backend: Backend) -> LogitRows:
         """The same distribution as logits, with their rounding errors."""
-        (side,) = differentiable_view((self.weights,), keep, axis, dtype).sides
-        rows, rounded, temperature = lax.stop_gradient(
-            (side.rows, side.log_weight, self.temperature)
-        )
-        exact = Side(rows, axis, dtype).log_weight_words
-        return LogitRows(
-            poison(jnp.where(side.support, side.log_weight, -jnp.inf), side.valid),
-            self.temperature,
-            low=((exact.hi - rounded) + exact.lo) / temperature,
-        )
+        (side,) = differentiable_view((self.rows,), keep, backend.axis, backend.dtype).sides
+        exact = Side(lax.stop_gradient(side.rows), side.axis, side.dtype).log_weight_words
+        lost = (exact.hi - lax.stop_gradient(side.log_weight)) + exact.lo
+        logits = poison(jnp.where(side.support, side.log_weight, -jnp.inf), side.valid)
+        return LogitRows(logits, self.temperature, low=lost / lax.stop_gradient(self.temperature))
+
+    def problems(self, axis: ClassAxis, dtype: np.dtype) -> Iterator[Problem]:
+        return self.rows.problems(axis, dtype)
 
 
 class _Tempered(Categorical):
-    weights: Probabilities | Counts
+    form: Categorical
     temperature: Array
-    event_ranks = {"weights": 0, "temperature": 0}
-    nested = ("weights",)
+    event_ranks = {"form": 0, "temperature": 0}
+    nested = ("form",)
+
+    @property
+    def classes(self) -> int | None:  # type: ignore[override]
+        return self.form.classes
+
+    @property
+    def classes_last(self) -> bool:  # type: ignore[override]
+        return self.form.classes_last
+
+    @property
+    def tolerates_masked_rows(self) -> bool:  # type: ignore[override]
+        return self.form.tolerates_masked_rows
 
     @property
     def shape(self) -> Shape:
-        return self.weights.shape
+        return self.form.shape
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return self.weights.arrays
+        return self.form.arrays
 
-    def rows(self, layout: Layout) -> TemperedRows:
+    def rows(self, layout: Layout) -> _TemperedRows:
         temperature = layout.per_row(self.temperature.astype(layout.dtype), "temperature")
-        return TemperedRows(self.weights.rows(layout), temperature)
+        return _TemperedRows(cast(Rows, self.form.rows(layout)), temperature)
 
     def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        return self.weights.problems(name, layout)
+        return self.form.problems(name, layout)
 
 
 def tempered(form: Form, temperature: Numbers, name: str) -> Form:
     """`form` with its log-probabilities divided by `temperature`."""
     if isinstance(temperature, int | float) and temperature == 1:
         return form
-    if isinstance(form, Logits | LinearLogits):
-        extra = real_array(temperature, "temperature")
-        if form.given("temperature") is not None:
-            own = real_array(form.temperature, "temperature")
-            if own.ndim and extra.ndim and own.ndim != extra.ndim:
-                raise ValueError(
-                    f"temperature has shape {extra.shape}, and {name}'s own has {own.shape}. "
-                    "Give both the same rank, or make one a scalar."
-                )
-            extra = own.astype(float) * extra.astype(float)
-        return form.with_option("temperature", extra)
-    if isinstance(form, Labels) and form.given("smoothing") is None:
-        return form
-    if isinstance(form, Probabilities | Counts):
-        return _Tempered(weights=form, temperature=real_array(temperature, "temperature"))
+    extra = real_array(temperature, "temperature")
+    if isinstance(form, Categorical) and not (form.is_binary or form.lists_classes):
+        if "temperature" in form.options:
+            return form.with_option("temperature", _times_own(extra, form, name))
+        if form.has_class_axis:
+            return _Tempered(form=form, temperature=extra)
+        if form.is_hard:
+            return form
     raise TypeError(
         f"{name} as {type(form).__name__} cannot be given a temperature. Give it as Logits, or "
         "pass no temperature here."
     )
+
+
+def _times_own(extra: Array, form: Form, name: str) -> Array:
+    """The product of a temperature and the form's own."""
+    if form.given("temperature") is None:
+        return extra
+    own = real_array(vars(form)["temperature"], "temperature")
+    if own.ndim and extra.ndim and own.ndim != extra.ndim:
+        raise ValueError(
+            f"temperature has shape {extra.shape}, and {name}'s own has {own.shape}. "
+            "Give both the same rank, or make one a scalar."
+        )
+    return own.astype(float) * extra.astype(float)

@@ -4,19 +4,19 @@ In a sum every row has the same cotangent, so a row's gradient can be written wh
 still in cache. Reverse mode then only scales it, which XLA drops when the cotangent is 1.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.primitive import Target
-from divax._src.backends.operation import Derivative, Input, Kind, Pullback
-from divax._src.categorical.measurement import Measurement, Operands, place_of
+from divax._src.autodiff.linear import linear
+from divax._src.autodiff.primitive import Changes, Operation, Target, partial_jvp
+from divax._src.backends.operation import Context, Derivative, Input, Kind, Pullback
+from divax._src.categorical.measurement import Field, Measurement, Operands
 from divax._src.core.reduction import Reducer
 from divax._src.core.sharding import broadcast_like
 from divax._src.numerics.sums import long_sum
@@ -24,53 +24,59 @@ from divax._src.numerics.sums import long_sum
 _Operands = tuple[Operands, Reducer]
 
 
-def _sum(x: Array, rank: int) -> Array:
-    """Over the call's own axes, which come after any that `vmap` has added."""
-    return long_sum(x, tuple(range(-rank, 0)), keepdims=True)
+def total_of(values: Array, reducer: Reducer, rank: int) -> Array:
+    """`Σ values / divisor` over the last `rank` axes. Any before those were added by `vmap`."""
+    return reducer.divided(long_sum(values, tuple(range(-rank, 0)), keepdims=True))
 
 
 @dataclass(frozen=True)
-class Total:
-    """`Σ row_values / divisor` for each formula. The result keeps its `rank` axes."""
+class Total(Operation[_Operands]):
+    """`total_of` the rows' final values, for a measurement of one formula."""
 
     measurement: Measurement
     rank: int
 
-    def __call__(self, operands: _Operands) -> list[Array]:
-        """The totals."""
-        inner = self.measurement
-        if len(inner.formulas) > 1 or inner.is_inline or inner.backend.axis.name is not None:
-            return self.abstract_eval(operands)
-        return primitive.apply(self, operands)
-
-    def abstract_eval(self, operands: _Operands) -> list[Array]:
-        """The totals, from the rows' values."""
-        inner, reducer = operands
-        values = map(reducer.row_values, self.measurement(inner))
-        return [reducer.divided(_sum(x, self.rank)) for x in values]
-
     def lower(self, operands: _Operands, target: Target) -> list[Array]:
-        """The same."""
-        return self.abstract_eval(operands)
+        inner, reducer = operands
+        (values,) = self.measurement(inner)
+        return [total_of(reducer.row_values(values), reducer, self.rank)]
 
-    def jvp(
-        self, operands: _Operands, tangents: _Operands
-    ) -> tuple[list[Array], Sequence[Array | None]]:
-        """The total and its tangent."""
+    def jvp(self, operands: _Operands, tangents: _Operands) -> tuple[list[Array], Changes]:
         backend = self.measurement.backend
-        paths, changes = self.measurement.differentiated(operands, tangents)
-        wrt = tuple(Input(path[1:], kind) for path, kind in paths)
-        # A float16 gradient would underflow before a loss scale could reach it.
-        if jax.tree.leaves(tangents[1:]) or not all(
-            place_of(x) and x.kind.per_class and x.kind.dtype != jnp.float16 for x in wrt
-        ):
-            return primitive.partial_jvp(self.abstract_eval, operands, tangents)
-        values, *gradients = _ValueAndGradient(backend, self.measurement, wrt)(operands)
-        parts = [
-            primitive.apply(_Inner(self.rank, backend.dtype), (gradient, [change]))[0]
-            for gradient, change in zip(gradients, changes, strict=True)
-        ]
-        return [operands[1].divided(_sum(values, self.rank))], [sum(parts[1:], parts[0])]
+        changes = self.measurement.changes(operands, tangents[0])
+        if jax.tree.leaves(tangents[1]) or not all(map(_can_be_stored, changes)):
+            return partial_jvp(self.abstract_eval, operands, tangents)
+        values, *gradients = _ValueAndGradient(backend, self.measurement, tuple(changes))(operands)
+        total = total_of(values, operands[1], self.rank)
+        inner_product = _InnerProduct(backend.dtype)
+        tangent = linear(inner_product, _scaled, gradients, list(changes.values()), rank=self.rank)
+        return [total], tangent
+
+
+def _can_be_stored(wrt: Input) -> bool:
+    """A float16 gradient would underflow before a loss scale could reach it."""
+    return bool(Field.at(wrt.path)) and wrt.kind.per_class and wrt.kind.dtype != jnp.float16
+
+
+@dataclass(frozen=True)
+class _InnerProduct:
+    """Σ gradient · tangent, in `dtype`. A masked row's tangent may be NaN, and counts as 0."""
+
+    dtype: np.dtype
+
+    def __call__(self, gradients: list[Array], tangents: Changes) -> list[Array]:
+        terms = []
+        for gradient, tangent in zip(gradients, tangents, strict=True):
+            if tangent is not None:
+                a = jnp.where((tangent == 0) & ~jnp.isfinite(gradient), 0, gradient)
+                b = jnp.where((gradient == 0) & ~jnp.isfinite(tangent), 0, tangent)
+                terms.append(long_sum(a.astype(self.dtype) * b.astype(self.dtype), keepdims=True))
+        return [functools.reduce(jnp.add, terms)]
+
+
+def _scaled(gradients: list[Array], cotangents: list[Array]) -> list[Array]:
+    (factor,) = cotangents
+    return [(x.astype(factor.dtype) * factor).astype(x.dtype) for x in gradients]
 
 
 @dataclass(frozen=True)
@@ -82,15 +88,15 @@ class _ValueAndGradient(Derivative):
 
     def _final_value(self, value: Array, operands: _Operands) -> tuple[Array, Array]:
         """The final value, and the total's derivative in `value`."""
+        _, reducer = operands
         (zeros,) = self.typed_zeros(operands, self.operation.kinds())
-        value = broadcast_like(value, zeros)
-        final, slope = jax.jvp(operands[1].row_values, (value,), (zeros + 1,))
-        return final, operands[1].divided(slope)
+        final, slope = jax.jvp(reducer.row_values, (broadcast_like(value, zeros),), (zeros + 1,))
+        return final, reducer.divided(slope)
 
-    def results(self, operands: _Operands, view: Any, moving: bool) -> list[Array]:
-        (value,) = self.operation.results(operands[0], view, moving)
+    def results(self, operands: _Operands, context: Context) -> list[Array]:
+        (value,) = self.operation.results(operands[0], context)
         final, cotangent = self._final_value(value, operands)
-        return [final, *self.operation.pull(operands[0], view, moving, self.wrt, [cotangent])]
+        return [final, *self.operation.pull(operands[0], context, self.wrt, [cotangent])]
 
     def lower(self, operands: _Operands, target: Target) -> list[Array]:
         if self.backend.unsupported_reason("cpu", target) is None:
@@ -99,28 +105,3 @@ class _ValueAndGradient(Derivative):
         final, cotangent = self._final_value(self.operation(operands[0])[0], operands)
         pullback = Pullback(self.backend, self.operation, self.wrt)
         return [final, *pullback((operands[0], [cotangent]))]
-
-
-@dataclass(frozen=True)
-class _Inner:
-    """`Σ a b` for operands `(a, [b])`. 0 times NaN is 0, as a masked row's tangent may be NaN."""
-
-    rank: int
-    dtype: np.dtype
-
-    def abstract_eval(self, operands: tuple[Array, list[Array]]) -> list[Array]:
-        a, b = (x.astype(self.dtype) for x in jax.tree.leaves(operands))
-        return [_sum(jnp.where((a == 0) | (b == 0), 0, a * b), self.rank)]
-
-    def lower(self, operands: tuple[Array, list[Array]], target: Target) -> list[Array]:
-        return self.abstract_eval(operands)
-
-    def jvp(self, operands: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-        (a, (b,)), (da, (db,)) = operands, tangents
-        parts = [
-            primitive.apply(self, (x, [dx]))[0] for x, dx in ((a, db), (b, da)) if dx is not None
-        ]
-        return primitive.apply(self, operands), [sum(parts[1:], parts[0])]
-
-    def transpose(self, a: Array, cotangents: list[Array]) -> list[Array]:
-        return [(a.astype(self.dtype) * cotangents[0]).astype(a.dtype)]

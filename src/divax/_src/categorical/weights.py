@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Self
 
 import jax
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.autodiff.saturation import saturating
-from divax._src.categorical.base import Dense, explained
+from divax._src.autodiff.linear import saturating
+from divax._src.autodiff.slopes import with_value
+from divax._src.categorical.base import Dense
 from divax._src.categorical.histogram import histogram
+from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import ExactLog, Rows, Side, plus
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.form import Numbers, real_array
@@ -20,8 +23,8 @@ from divax._src.core.layout import Layout
 from divax._src.core.problems import Problem, advice, skip_rows_advice
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.double_word import is_nonzero
-from divax._src.numerics.ratio import Ratio
-from divax._src.numerics.series import exp_of_negative, with_value
+from divax._src.numerics.ratio import Ratio, ldexp
+from divax._src.numerics.series import exp_of_negative, is_near
 
 SUM_TOLERANCE = 0.02
 
@@ -66,17 +69,17 @@ def _over_weight(x: Array, side: Side) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WeightRows(LinearRows):
-    """Inputs `values + pseudocount`. Probabilities are `normalised`."""
+    """Inputs `values + pseudocount`, on any scale."""
 
     values: Array
     pseudocount: Array | None = None
-    normalised: bool = field(default=False, metadata={"static": True})
     low: Array | None = None
     option_name: ClassVar[str] = "pseudocount"
 
     def parts(self, dtype: np.dtype) -> tuple[Array, Array | None]:
         """The inputs as floats, and their rounding errors if there can be any."""
-        values, error = self.values, None
+        values = self.values
+        error = None
         if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize >= dtype.itemsize:
             low = values & (2 ** (values.dtype.itemsize * 3) - 1)
             values, error = dw.ordered_sum((values - low).astype(dtype), low.astype(dtype))
@@ -103,12 +106,10 @@ class WeightRows(LinearRows):
     def scaled(self, top: Array) -> tuple[Array, Array, Array | int]:
         """The weights and `top` times `2**k`, which is exact; and k, which brings `top` near 1."""
         values = self.parts(top.dtype)[0]
-        if self.normalised:
-            return values, top, 0
         mantissa, exponent = dw.split_exponent(top)
         # A product would flush subnormals, which matter only beside a tiny top.
         product = values * dw.power_of_two(-exponent, top.dtype)
-        scaled = jnp.where(abs(exponent) < 60, product, dw.times_power_of_two(values, -exponent))
+        scaled = jnp.where(abs(exponent) < 60, product, ldexp(values, -exponent))
         return scaled, mantissa, -exponent
 
     def weight(self, top: Array, axis: ClassAxis) -> Array:
@@ -133,15 +134,30 @@ class WeightRows(LinearRows):
         lo = plus(lo, self.lost_log(top.dtype))
         return ExactLog(jnp.where(self.support(top, axis), hi, -jnp.inf), lo, jnp.zeros_like(top))
 
-    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> dict[str, Array]:
-        empty = ~is_nonzero(top)
-        negative = (dw.signed_bits(top) < 0) & ~empty & ~jnp.isnan(top)
-        faults = {"negative": negative, "empty": empty, "infinite": top == jnp.inf}
-        if self.normalised:  # The sum is top · Σ w.
-            faults["sum"] = abs(top / exp_of_negative(-log_sum) - 1) > SUM_TOLERANCE + 1e-6
+    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> Iterator[Problem]:
         if self.pseudocount is not None:
-            faults["pseudocount"] = (self.pseudocount < 0) | (self.pseudocount == jnp.inf)
-        return faults
+            wrong = (self.pseudocount < 0) | (self.pseudocount == jnp.inf)
+            yield Problem(wrong, "{name}'s pseudocount must be finite and not negative.")
+        negative = advice(
+            "{name} has negative counts.",
+            "Pass how often each class was seen.",
+            Logits="If these are logits, pass divax.Logits instead.",
+        )
+        yield Problem(_is_negative(top), negative)
+        yield Problem(top == jnp.inf, "{name} has an infinite count. Scale the counts down.")
+        empty = advice(
+            skip_rows_advice("{name} has a row whose counts are all 0."),
+            pseudocount="To read them as uniform, give Counts a pseudocount.",
+        )
+        yield Problem(~is_nonzero(top), empty)
+
+    def pair_type(self, q: Rows, moving: bool) -> type[Pair] | None:
+        return _WeightPair if isinstance(q, WeightRows) and not moving else None
+
+    def saturated(self, gradient: Array, dtype: np.dtype) -> Array:
+        """At a tiny probability or count, it stops at the dtype's largest number."""
+        limit = float(jnp.finfo(dtype).max)
+        return jnp.clip(gradient, -limit, limit)
 
     def filler(self, axis: ClassAxis) -> Array:
         return axis.index(self.values.ndim) == 0
@@ -157,6 +173,111 @@ class WeightRows(LinearRows):
         return factor * (slope if field == "values" else side.sum(slope))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ProbabilityRows(WeightRows):
+    """Weights that must sum to 1. If they were given as integers, they may be labels."""
+
+    were_integers: bool = field(default=False, metadata={"static": True})
+
+    def scaled(self, top: Array) -> tuple[Array, Array, Array | int]:
+        return self.parts(top.dtype)[0], top, 0
+
+    def faults(self, top: Array, log_sum: Array, axis: ClassAxis) -> Iterator[Problem]:
+        as_logits = {"Logits": "If these are logits, pass divax.Logits({name})."}
+        as_labels = {"Labels": "If these are class labels, pass divax.Labels({name})."}
+        remedies = as_labels if self.were_integers else as_logits
+        negative = "{name} has negative entries, so it is not a probability vector."
+        yield Problem(_is_negative(top), advice(negative, **as_logits))
+        zeros = skip_rows_advice("{name} has a row of zeros, which does not sum to 1.")
+        yield Problem(~is_nonzero(top), advice(zeros, **remedies))
+        total = top / exp_of_negative(-log_sum)  # It is top · Σ w.
+        wrong_sum = advice(
+            f"{{name}} does not sum to 1 (within {SUM_TOLERANCE}) along the class axis.",
+            Counts="If these are counts or weights, pass divax.Counts({name}).",
+            **remedies,
+            axis="If the classes lie along another axis, set axis=.",
+        )
+        yield Problem((top == jnp.inf) | (abs(total - 1) > SUM_TOLERANCE + 1e-6), wrong_sum)
+
+
+class _WeightPair(Pair):
+    """Two rows of weights x and y. With c = Σx / Σy, p - q is (x - cy) / Σx and p/q is x / cy.
+
+    x - cy is exact, so nothing needs a two-float logarithm. The rounding of c is the drift.
+    """
+
+    @property
+    def has_infinite_ratio(self) -> Array:
+        return self.unsupported
+
+    def _rows(self) -> tuple[WeightRows, WeightRows]:
+        assert isinstance(self.p.rows, WeightRows)
+        assert isinstance(self.q.rows, WeightRows)
+        return self.p.rows, self.q.rows
+
+    @cached_property
+    def _scale(self) -> tuple[Array, Array]:
+        """The factor c as `dw.split_exponent` would give it. It may be beyond the floats."""
+        (p_top, p_exponent), (q_top, q_exponent) = map(dw.split_exponent, (self.p.top, self.q.top))
+        within = (p_top / q_top) * jnp.exp(self.p.log_sum - self.q.log_sum)
+        mantissa, exponent = dw.split_exponent(jnp.where(self.identical, 1, within))
+        return mantissa, exponent + (p_exponent - q_exponent)
+
+    @cached_property
+    def _ratio(self) -> Ratio:
+        x, y = (rows.parts(self.dtype)[0] for rows in self._rows())
+        return Ratio(x, y, scale=self._scale)
+
+    @cached_property
+    def _lost_log_ratio(self) -> Array | None:
+        p, q = (rows.lost_log(self.dtype) for rows in self._rows())
+        return p if q is None else -q if p is None else p - q
+
+    @cached_property
+    def common(self) -> Array:
+        return self.p.support & self.q.support
+
+    @cached_property
+    def rough_log_ratio(self) -> Array:
+        ratio = self._ratio.log
+        lost = self._lost_log_ratio
+        return jnp.where(self.common, ratio if lost is None else ratio + lost, 0)
+
+    @cached_property
+    def near(self) -> Array:
+        return self.common & is_near(self.rough_log_ratio)
+
+    @cached_property
+    def rough_difference(self) -> Array:
+        p, q = self._rows()
+        x, p_top, p_shift = p.scaled(self.p.top)
+        y, _, q_shift = q.scaled(self.q.top)
+        mantissa, exponent = self._scale
+        gap = dw.residual(
+            x, mantissa * dw.power_of_two(exponent + p_shift - q_shift, self.dtype), y
+        )
+        if self._lost_log_ratio is not None:
+            gap += jnp.where(self.common, x * self._lost_log_ratio, 0)
+        return gap * (self.p.top_prob / p_top)
+
+    @cached_property
+    def expansion(self) -> tuple[Array, Array]:
+        p = self.p.prob
+        difference = self.rough_difference
+        ratio = self._ratio
+        # In the same octave, log(p/q) = 2s + ... for s = (p - q)/(p + q), and 2s cancels on paper.
+        s = ratio.s if self._lost_log_ratio is None else ratio.s + self._lost_log_ratio / 2
+        near = difference * s + p * ratio.beyond_2s
+        far = p * self.rough_log_ratio - difference
+        return jnp.where(self.common & ratio.near, near, far), difference
+
+
+def _is_negative(top: Array) -> Array:
+    """Whether `WeightRows.top` has found a negative input."""
+    return (dw.signed_bits(top) < 0) & is_nonzero(top) & ~jnp.isnan(top)
+
+
 def _relative_error(error: Array, value: Array) -> Array:
     return jnp.where(error == 0, 0, error / value)
 
@@ -166,7 +287,8 @@ def widen(x: Array, dtype: np.dtype) -> Array:
     if dtype != jnp.float64 or x.dtype not in (jnp.float32, jnp.bfloat16):
         return x.astype(dtype)
     x = x.astype(jnp.float32)
-    info, bits = jnp.finfo(x.dtype), dw.bits_of(x)
+    info = jnp.finfo(x.dtype)
+    bits = dw.bits_of(x)
     subnormal = bits.astype(dtype) * 2.0 ** (info.minexp - info.nmant)
     return jnp.where((bits > 0) & (bits < 2**info.nmant), subnormal, x.astype(dtype))
 
@@ -175,36 +297,24 @@ class Probabilities(Dense):
     """What a plain array stands for."""
 
     event_ranks = {"x": 1}
+    tolerates_masked_rows = True
 
     def __init__(self, x: Numbers) -> None:
         # Unlike the other forms, it lasts only for one call, so it needs no copy of `x`.
         self._set_fields({"x": real_array(x, "probabilities")}, static=())
+        self._note_indexes(x=x)
+
+    @property
+    def is_hard(self) -> bool:
+        return not jnp.issubdtype(self.x.dtype, jnp.floating)
+
+    @property
+    def title(self) -> str:
+        return "weights"  # A plain array has methods only as a mixture's weights.
 
     def rows(self, layout: Layout) -> WeightRows:
-        return WeightRows(layout.per_class(saturating(self.floats(layout))), normalised=True)
-
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        as_logits = f"If these are logits, pass divax.Logits({name})."
-        remedies = {"Logits": as_logits}
-        if not jnp.issubdtype(self.x.dtype, jnp.floating):
-            remedies = {"Labels": f"If these are class labels, pass divax.Labels({name})."}
-        zeros = skip_rows_advice(f"{name} has a row of zeros, which does not sum to 1.")
-        wrong_sum = advice(
-            f"{name} does not sum to 1 (within {SUM_TOLERANCE}) along the class axis.",
-            Counts=f"If these are counts or weights, pass divax.Counts({name}).",
-            **remedies,
-            axis="If the classes lie along another axis, set axis=.",
-        )
-        return explained(
-            self.rows(layout),
-            layout,
-            negative=advice(
-                f"{name} has negative entries, so it is not a probability vector.", Logits=as_logits
-            ),
-            empty=advice(zeros, **remedies),
-            infinite=wrong_sum,
-            sum=wrong_sum,
-        )
+        values = layout.per_class(saturating(self.floats(layout)))
+        return ProbabilityRows(values, were_integers=self.is_hard)
 
 
 class Counts(Dense):
@@ -222,6 +332,7 @@ class Counts(Dense):
     pseudocount: Array | float = 0.0
     event_ranks = {"x": 1, "pseudocount": 0}
     options = ("pseudocount",)
+    tolerates_masked_rows = True
 
     def __init__(self, x: Numbers, pseudocount: Numbers = 0.0) -> None:
         super().__init__(x=x, pseudocount=pseudocount)
@@ -257,20 +368,3 @@ class Counts(Dense):
         x = self.x if jnp.issubdtype(self.x.dtype, jnp.integer) else self.floats(layout)
         pseudocount = layout.option(self.given("pseudocount"), "pseudocount")
         return WeightRows(layout.per_class(saturating(x)), pseudocount)
-
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        return explained(
-            self.rows(layout),
-            layout,
-            pseudocount=f"{name}'s pseudocount must be finite and not negative.",
-            negative=advice(
-                f"{name} has negative counts.",
-                "Pass how often each class was seen.",
-                Logits="If these are logits, pass divax.Logits instead.",
-            ),
-            infinite=f"{name} has an infinite count. Scale the counts down.",
-            empty=advice(
-                skip_rows_advice(f"{name} has a row whose counts are all 0."),
-                pseudocount="To read them as uniform, give Counts a pseudocount.",
-            ),
-        )

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Formula
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.measures.cross_entropy import CROSS_ENTROPY
 from divax._src.measures.entropy import row_entropy
@@ -19,14 +19,16 @@ def _kl_terms(pair: Pair) -> tuple[Array, Array]:
 
     Near r = 0 the second would cancel. But the two are alike there, and add up to (p - q) r.
     """
-    difference, ratio, forward = pair.rough_difference, pair.rough_log_ratio, pair.remainder
+    difference = pair.rough_difference
+    ratio = pair.rough_log_ratio
+    forward = pair.remainder
     far = difference - pair.q.prob * ratio
     return forward, jnp.where(pair.near, difference * ratio - forward, far)
 
 
 def _reverse_kl(pair: Pair) -> Array:
     total = jnp.maximum(pair.sum(_kl_terms(pair)[1]) - pair.drift**2 / 2, 0)
-    return jnp.where(pair.any(pair.q.support & ~pair.p.support), jnp.inf, total)
+    return jnp.where(pair.unsupported_by_p, jnp.inf, total)
 
 
 def _js(pair: Pair) -> Array:
@@ -35,7 +37,8 @@ def _js(pair: Pair) -> Array:
     With d = |p - q| and t = d / (p + q), twice a term is k + d (log(1 + t) / t - 1), where k is
     KL's term from the smaller probability to the larger. That cancels at most half of k.
     """
-    (forward, reverse), gap = _kl_terms(pair), abs(pair.rough_difference)
+    forward, reverse = _kl_terms(pair)
+    gap = abs(pair.rough_difference)
     t = gap / (pair.p.prob + pair.q.prob + jnp.finfo(pair.dtype).tiny)
     terms = jnp.where(pair.rough_difference > 0, reverse, forward) + gap * log1p_excess_near_zero(t)
     return jnp.clip(pair.sum(terms) / 2 - pair.drift**2 / 8, 0, math.log(2))

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.batch import paired
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import as_forms
 from divax._src.categorical.labels import Labels
-from divax._src.categorical.linear import LinearLogits
 from divax._src.categorical.logits import Logits
+from divax._src.categorical.measurement import Formula
+from divax._src.categorical.pairing import paired
 from divax._src.categorical.ranking import Ranking, log_prob
 from divax._src.categorical.side import Side
 from divax._src.categorical.top_k.form import TopK
@@ -26,7 +26,7 @@ from divax._src.core.keywords import Axis, Keywords
 from divax._src.core.layout import Layout, fit_to_rows
 from divax._src.core.problems import Problem, advice, raise_first
 from divax._src.core.reduction import kept_by_all
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 
 Grids = tuple[Grid | None, Grid | None]
 _LOGARITHMIC = {*DIVERGENCES, "rounding_kl"} - {"total_variation"}
@@ -46,12 +46,14 @@ class _Kernel:
             )
 
         self.names = tuple(formulas)
-        self.measure = Measure("compare", tuple(map(given_everything, formulas.values())))
+        self.measure = DistributionMeasure(
+            "compare", tuple(map(given_everything, formulas.values()))
+        )
 
     def __call__(
         self, forms: Mapping[str, Any], axis: int, keep: Array, **parameters: Array
     ) -> dict[str, Array]:
-        values = self.measure(forms, Keywords(axis, mask=keep), **parameters)
+        values = self.measure(as_forms(**forms), Keywords(axis, mask=keep), **parameters)
         return dict(zip(self.names, values, strict=True))
 
 
@@ -95,7 +97,8 @@ def _of_list(form: TopK, layout: Layout, keep: Array, rival: Array) -> dict[str,
     """What a TopK tells by itself. It may not list the label, and so gives no perplexity."""
     slots = form.rows(layout).slots(layout.dtype)
     scores = jnp.where(slots.indices < 0, -jnp.inf, slots.log_probs)
-    ranking, rival = Ranking(scores, slots.indices, ClassAxis(scores.shape[-1])), rival[..., None]
+    ranking = Ranking(scores, slots.indices, ClassAxis(scores.shape[-1]))
+    rival = rival[..., None]
     listed = jnp.any(slots.indices == rival.astype(jnp.int32), axis=-1, keepdims=True)
     results = {
         "top_class": ranking.top_class(),
@@ -108,17 +111,17 @@ def _of_list(form: TopK, layout: Layout, keep: Array, rival: Array) -> dict[str,
 def _beside_top_k(
     forms: Mapping[str, Any], layout: Layout, keep: Array, label: Array
 ) -> dict[str, Array]:
-    rows, rival = _OF_BUCKETS(forms, -1, keep), jnp.zeros(layout.batch, layout.dtype)
+    rows = _OF_BUCKETS(forms, -1, keep)
+    rival = jnp.zeros(layout.batch, layout.dtype)
     for side, form in forms.items():
         if isinstance(form, TopK):
             own = _of_list(form, layout, keep, rival)
         else:
             # One distribution may stand against many lists, each with its own label.
-            field = "hidden" if isinstance(form, LinearLogits) else "x"
-            x = getattr(form, field)
-            spread = form.with_fields({field: jnp.broadcast_to(x, (*layout.batch, x.shape[-1]))})
+            spread = form.broadcast_to(layout.batch)
             own = _OF_ONE_SIDE({side: spread}, -1, keep, label=label, rival=rival)
-        rival, rows["rank"] = own["top_class"], own.pop("rank")
+        rival = own["top_class"]
+        rows["rank"] = own.pop("rank")
         rows |= {f"{name}_{side}": x for name, x in own.items()}
     p, q = forms.values()
     if isinstance(p, TopK) and isinstance(q, TopK):
@@ -151,7 +154,8 @@ def measure_rows(
     keep = jnp.broadcast_to(fit_to_rows(keep, "mask", layout.batch), layout.batch)
     if (not_ignored := kept_by_all(*(x.kept(layout) for x in forms.values()))) is not None:
         keep *= not_ignored[..., 0].astype(keep.dtype)
-    label, problems = jnp.zeros((), jnp.int32), []
+    label = jnp.zeros((), jnp.int32)
+    problems = []
     if labels is not None:
         # A formula's parameters are floats, which number only so many classes exactly.
         if layout.classes > 2 ** (jnp.finfo(layout.dtype).nmant + 1):

@@ -36,13 +36,15 @@ def rounding_kl(side: Side, grid: Grid) -> Array:
     """The expected KL between a distribution and its copy on `grid`."""
     if not grid.eps:
         return jnp.zeros_like(side.top)
-    x, info = side.rows.values.astype(side.dtype), jnp.finfo(side.dtype)
+    x = side.rows.values.astype(side.dtype)
+    info = jnp.finfo(side.dtype)
     bits = lax.bitcast_convert_type(x, np.dtype(f"int{info.bits}"))
     # In units of eps, the gap is the power of two below x. The limit keeps -inf's finite.
     exponent = jnp.minimum(
         bits & ((2**info.nexp - 1) << info.nmant), (info.maxexp + 40) << info.nmant
     )
-    gap, unit = lax.bitcast_convert_type(exponent, side.dtype), jnp.full_like(side.top, grid.eps)
+    gap = lax.bitcast_convert_type(exponent, side.dtype)
+    unit = jnp.full_like(side.top, grid.eps)
     if grid.least >= float(info.tiny):
         gap = jnp.maximum(gap, grid.least / grid.eps)
     if not isinstance(side.rows, LogitRows):
@@ -58,7 +60,8 @@ def earlier_rounding(logits: Array) -> Array:
 
     `logits.float()` does not undo that rounding. It shows as last bits that are all 0.
     """
-    sample, factor = logits[..., :_SAMPLE], jnp.ones(logits.shape[:-1], jnp.float32)
+    sample = logits[..., :_SAMPLE]
+    factor = jnp.ones(logits.shape[:-1], jnp.float32)
     bits = lax.bitcast_convert_type(sample, jnp.int32)
     # A few numbers may be round by chance, or because they were written by hand.
     enough = jnp.sum(jnp.isfinite(sample) & (sample != 0), axis=-1) >= _SAMPLE // 2

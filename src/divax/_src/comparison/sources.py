@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.labels import as_int32
 from divax._src.categorical.linear import LinearLogits
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.top_k.files import FORMAT as TOP_K_FORMAT
@@ -21,6 +20,7 @@ from divax._src.comparison.readers.array_file import ArrayFile
 from divax._src.comparison.readers.saved_array import SavedArray
 from divax._src.comparison.rounding import Grid
 from divax._src.comparison.row_shapes import Shape, block_of
+from divax._src.core.precision import as_int32
 
 Kind = Literal["probabilities", "logits", "counts"]
 # The arrays of some rows. The first holds floats, and the rest whatever its form needs.

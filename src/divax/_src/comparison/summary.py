@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Categorical, Dense
-from divax._src.categorical.batch import paired
 from divax._src.categorical.labels import Labels
+from divax._src.categorical.pairing import paired
 from divax._src.comparison import row_shapes
 from divax._src.comparison.blank_rows import frequent_ties
 from divax._src.comparison.per_row import compiled_measure_rows, measure_rows
@@ -24,7 +25,6 @@ from divax._src.core.form import Numbers, real_array
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Keywords
 from divax._src.core.precision import in_host_precision
-from divax._src.families.adapters import Distribution, as_form
 
 PERCENTILES = (1, 10, 50, 90, 99, 99.9)
 _UNITS: dict[float | None, str] = {None: "nats", 2: "bits"}
@@ -230,7 +230,7 @@ def compare(
     uncounted = all(isinstance(x, Labels) and x.classes is None for x in forms.values())
     if uncounted and labels is not None:
         raise ValueError("To score Labels against labels, pass Labels(..., classes=).")
-    check_indexes({**forms, "labels": labels, "mask": keep}, axis)
+    check_indexes({**forms, "labels": labels, "mask": mask}, axis)
     layout = paired(forms, Keywords(axis))[1]
     starts = row_shapes.sequence_starts([layout.batch])
     if shift:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ _BLOCK_ELEMENTS = range(2**13, 2**18)
 _SHRINK = 0.55
 
 
-def cache_block_rows(operands: Any, classes: int) -> int:
+def cache_block_rows(operands: object, classes: int) -> int:
     """How many rows XLA on CPU should take at once, as it stores whatever feeds a reduction."""
     elements = math.prod(batch_of(operands)) * classes // _LEAST_BLOCKS
     return min(max(elements, _BLOCK_ELEMENTS.start), _BLOCK_ELEMENTS.stop) // classes
@@ -29,7 +29,8 @@ def cache_block_rows(operands: Any, classes: int) -> int:
 def in_blocks(function: Callable[[Tree], list[Array]], operands: Tree, size: int) -> list[Array]:
     """`function(operands)` on `size` rows at a time, for a function of each row by itself."""
     batch = batch_of(operands)
-    count, size = math.prod(batch), max(1, size)
+    count = math.prod(batch)
+    size = max(1, size)
     if count <= size or count >= 2**31:  # Without x64, no index could reach so many rows.
         return function(operands)
 
@@ -86,6 +87,11 @@ class Blocks:
             raise ValueError(
                 "LinearLogits and blockwise cannot cut a symbolic batch into blocks. Export a "
                 "fixed number of rows, or pass Logits(hidden @ weight)."
+            )
+        if rows + most >= 2**31:
+            raise ValueError(
+                f"LinearLogits and blockwise take fewer than 2**31 rows on a device, not {rows}. "
+                "Split the batch, and add up the results of reduction='sum'."
             )
         count = max(1, math.ceil(rows / most))
         size = rows if count == 1 else min(most, _rounded_up(rows / count))

@@ -6,14 +6,14 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import source_info_util
-from jax.extend.core import Literal, primitives
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 from jax.sharding import get_abstract_mesh
 
 from divax._src.core.problems import is_concrete
@@ -21,6 +21,7 @@ from divax._src.core.sharding import as_varying, varying_axes
 
 _WITH_CUSTOM_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 _DEEPEST_RULE = 3
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,12 @@ class Program:
 
     @property
     def types(self) -> list[Any]:
-        """Those of the closure's arrays, and then of the arguments."""
+        """The types of the closure's arrays, and then of the arguments."""
         return [x.aval for x in self.jaxpr.invars]
-
-    @property
-    def numbers(self) -> list[Any]:
-        """The Python numbers that its last step takes."""
-        inputs = [x for step in self.jaxpr.eqns[-1:] for x in step.invars]
-        values = [np.asarray(x.val) for x in inputs if isinstance(x, Literal)]
-        return [x.item() for x in values if x.ndim == 0]
-
-    def ends_in(self, function: Callable[..., Any]) -> bool:
-        """Whether a function of that name was running at its last step. This is only a hint."""
-        return any(
-            f"({function.__name__})" in source_info_util.summarize(step.source_info, num_frames=12)
-            for step in self.jaxpr.eqns[-1:]
-        )
 
 
 def trace(
-    function: Callable[..., Any], *arguments: Any, beside: Any = ()
+    function: Callable[..., Any], *arguments: Any, beside: object = ()
 ) -> tuple[Program, list[Any], Any]:
     """Traces `function` anew. Returns its program, the arrays it closes over and its result.
 
@@ -86,7 +73,7 @@ def trace(
     return Program((len(closure), steps), jaxpr), closure, result
 
 
-def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
+def _replay(jaxpr: Jaxpr, closure: Sequence[Array], *arguments: Array) -> list[Array]:
     """`eval_jaxpr`, on a mesh or with types that the jaxpr was not traced with.
 
     Inside `shard_map` an operation needs operands that vary along the same mesh axes. `jnp`
@@ -95,7 +82,7 @@ def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
     """
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closure, *arguments], strict=True))
 
-    def read(atoms: Any) -> list[Any]:
+    def read(atoms: Iterable[Var | Literal]) -> list[Any]:
         return [x.val if isinstance(x, Literal) else known[x] for x in atoms]
 
     for step in jaxpr.eqns:
@@ -107,10 +94,20 @@ def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
         elif step.primitive is primitives.cond_p:
             branches = [partial(_replay_varying, x, axes) for x in step.params["branches"]]
             results = lax.switch(inputs[0], branches, *inputs[1:])
+        elif step.primitive is primitives.remat_p:
+            results = jax.checkpoint(partial(_replay, step.params["jaxpr"], []))(*inputs)
+        elif step.primitive is primitives.scan_p:
+            results = _scan(step, axes, [as_varying(x, axes) for x in inputs])
+        elif step.primitive is primitives.while_p:
+            results = _while(step, axes, [as_varying(x, axes) for x in inputs])
+        elif step.primitive.name == "reshard":  # It names the axes of the other mesh.
+            results = inputs
         elif step.primitive.name == "pvary":
             results = [as_varying(x, step.params["axes"]) for x in inputs]
         elif step.primitive is primitives.custom_jvp_call_p:
-            results = _with_rule(jaxpr, step)(*(as_varying(x, axes) for x in inputs))
+            results = _with_jvp(jaxpr, step)(*(as_varying(x, axes) for x in inputs))
+        elif step.primitive is primitives.custom_vjp_call_p:
+            results = _with_vjp(jaxpr, step)(*(as_varying(x, axes) for x in inputs))
         else:
             unsharded = {name: None for name in ("sharding", "out_sharding") if name in step.params}
             results = step.primitive.bind(
@@ -120,11 +117,38 @@ def _replay(jaxpr: Any, closure: Sequence[Any], *arguments: Any) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-def _replay_varying(branch: Any, axes: Iterable[str], *arguments: Any) -> list[Any]:
+def _replay_varying(branch: ClosedJaxpr, axes: Iterable[str], *arguments: Array) -> list[Array]:
     return [as_varying(x, axes) for x in _replay(branch.jaxpr, branch.consts, *arguments)]
 
 
-def _alone(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
+def _scan(step: JaxprEqn, axes: Iterable[str], inputs: list[Array]) -> list[Array]:
+    """The inputs are constants, the carry, and the arrays with one more axis than the body sees."""
+    body = step.params["jaxpr"]
+    whole = sum(np.ndim(x) == seen.ndim for x, seen in zip(inputs, body.in_avals, strict=True))
+    results = [cast(ShapedArray, x.aval) for x in step.outvars]
+    carried = sum(x.ndim == y.ndim for x, y in zip(results, body.out_avals, strict=True))
+    constants = inputs[: whole - carried]
+
+    def trip(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = _replay_varying(body, axes, *constants, *carry, *slices)
+        return results[:carried], results[carried:]
+
+    options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
+    return jax.tree.leaves(
+        lax.scan(trip, inputs[len(constants) : whole], inputs[whole:], **options)
+    )
+
+
+def _while(step: JaxprEqn, axes: Iterable[str], inputs: list[Array]) -> list[Array]:
+    """The inputs are the condition's constants, the body's, and the carry."""
+    first = step.params["cond_nconsts"]
+    last = first + step.params["body_nconsts"]
+    condition = partial(_replay_varying, step.params["cond_jaxpr"], axes, *inputs[:first])
+    body = partial(_replay_varying, step.params["body_jaxpr"], axes, *inputs[first:last])
+    return lax.while_loop(lambda x: condition(*x)[0], lambda x: body(*x), inputs[last:])
+
+
+def _alone(jaxpr: Jaxpr, step: JaxprEqn) -> Callable[..., list[Array]]:
     """A step that has a custom derivative, as a function."""
     inputs = step.params["call_jaxpr"].jaxpr.invars
     alone = jaxpr.replace(
@@ -133,13 +157,13 @@ def _alone(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
     return partial(jax.core.eval_jaxpr, alone, [])
 
 
-def _with_rule(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
+def _with_jvp(jaxpr: Jaxpr, step: JaxprEqn) -> Callable[..., list[Array]]:
     """A `custom_jvp` step as a function that replays its value and its rule."""
     body = step.params["call_jaxpr"]
     inputs = body.jaxpr.invars
     function = jax.custom_jvp(partial(_replay, body.jaxpr, body.consts))
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         types = [x.aval for x in inputs], [x.aval.to_tangent_aval() for x in inputs]
         traced = jax.make_jaxpr(partial(jax.jvp, _alone(jaxpr, step)))(*types)
         results = _replay(traced.jaxpr, traced.consts, *primals, *tangents)
@@ -149,11 +173,26 @@ def _with_rule(jaxpr: Any, step: Any) -> Callable[..., list[Any]]:
     return function
 
 
+def _with_vjp(jaxpr: Jaxpr, step: JaxprEqn) -> Callable[..., list[Array]]:
+    """A `custom_vjp` step as a function that replays its value and its rule."""
+    body = step.params["call_jaxpr"]
+    value = partial(_replay, body.jaxpr, body.consts)
+
+    def rule(primals: Sequence[Array], cotangents: Sequence[Array]) -> Any:
+        types = body.in_avals, [x.to_tangent_aval() for x in body.out_avals]
+        traced = jax.make_jaxpr(lambda x, y: jax.vjp(_alone(jaxpr, step), *x)[1](y))(*types)
+        return tuple(_replay(traced.jaxpr, traced.consts, *primals, *cotangents))
+
+    function = jax.custom_vjp(value)
+    function.defvjp(lambda *primals: (value(*primals), primals), rule)
+    return function
+
+
 def _constant(x: Any) -> Hashable:
     return jax.typeof(x), np.asarray(x).tobytes()
 
 
-def _rule(jaxpr: Any, step: Any, within: tuple[Hashable, ...]) -> Hashable:
+def _rule(jaxpr: Jaxpr, step: JaxprEqn, within: tuple[Hashable, ...]) -> Hashable:
     """What a step's custom derivative computes. The rule itself is a new object on each trace."""
 
     def pull_back(*inputs: Array) -> Any:
@@ -172,21 +211,21 @@ def _rule(jaxpr: Any, step: Any, within: tuple[Hashable, ...]) -> Hashable:
     return first_order, _steps(traced.jaxpr, (*within, first_order))
 
 
-def _steps(jaxpr: Any, rules: tuple[Hashable, ...] | None) -> Hashable:
+def _steps(jaxpr: Jaxpr, rules: tuple[Hashable, ...] | None) -> Hashable:
     """Everything that decides what `jaxpr` computes, with its variables numbered in order.
 
     `rules` are the custom derivatives that it is a part of, or `None` to read values alone.
     """
-    numbers: dict[Any, int] = {}
+    numbers: dict[Var, int] = {}
 
-    def define(variables: Any) -> Hashable:
+    def define(variables: Sequence[Var]) -> Hashable:
         numbers.update({x: len(numbers) + place for place, x in enumerate(variables)})
         return tuple(x.aval for x in variables)
 
-    def read(atoms: Any) -> Hashable:
+    def read(atoms: Iterable[Var | Literal]) -> Hashable:
         return tuple(_constant(x.val) if isinstance(x, Literal) else numbers[x] for x in atoms)
 
-    def parameters(step: Any) -> Hashable:
+    def parameters(step: JaxprEqn) -> Hashable:
         if step.primitive in _WITH_CUSTOM_RULES:
             value = _steps(step.params["call_jaxpr"].jaxpr, None)
             return value if rules is None else (value, _rule(jaxpr, step, rules))
@@ -211,8 +250,10 @@ def hoisted(program: Program, closure: list[Array]) -> tuple[Program, list[Array
     So `softplus(theta[0]) * x` is left closing over one number, which a kernel can take.
     """
     jaxpr = program.jaxpr
-    closed_over, arguments = jaxpr.invars[: len(closure)], jaxpr.invars[len(closure) :]
-    late, early = set(arguments), set(closed_over)
+    closed_over = jaxpr.invars[: len(closure)]
+    arguments = jaxpr.invars[len(closure) :]
+    late = set(arguments)
+    early = set(closed_over)
     for step in jaxpr.eqns:
         read = _variables(step.invars)
         if late.intersection(read):
@@ -228,16 +269,16 @@ def hoisted(program: Program, closure: list[Array]) -> tuple[Program, list[Array
     return replace(program, jaxpr=after), replace(program, jaxpr=before).results(closure)
 
 
-def _variables(atoms: Iterable[Any]) -> list[Any]:
+def _variables(atoms: Iterable[Var | Literal]) -> list[Var]:
     return [x for x in atoms if not isinstance(x, Literal)]
 
 
-def compiled_anew(function: Callable[..., list[Array]], *arguments: Any) -> list[Array]:
+def compiled_anew(function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)`, compiled once for each thing that it turns out to do."""
     if not all(map(is_concrete, jax.tree.leaves(arguments))):
         return function(*arguments)
-    program, closure, _ = trace(function, *arguments)
-    return _compiled(program, closure, *arguments)
+    program, closure, types = trace(function, *arguments)
+    return jax.tree.unflatten(jax.tree.structure(types), _compiled(program, closure, *arguments))
 
 
 _compiled = jax.jit(Program.results, static_argnums=0)

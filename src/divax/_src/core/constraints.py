@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.autodiff.saturation import saturating
+from divax._src.autodiff.linear import saturating
 from divax._src.core.form import working_dtype
 from divax._src.core.layout import Layout, broadcast_shapes, with_rank
+from divax._src.core.sharding import split_alike
 from divax._src.numerics.ratio import is_from_zero_to, is_positive
 
 
@@ -46,6 +47,7 @@ class Constraint:
         x = with_rank(x, len(layout.batch) + self.event_rank)
         if keep is None:
             return x
+        x, keep = split_alike((x, keep), len(layout.batch))
         filler: Any = self.filler
         if self.event_rank == 2:
             filler = with_rank(filler * jnp.eye(x.shape[-1], dtype=x.dtype), x.ndim)

@@ -1,18 +1,20 @@
 """Names the cause of a NaN inside `jit`, where a measure cannot raise."""
 
 import contextlib
+import operator
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.extend import source_info_util
 
+from divax._src.core.precision import at_once, in_32_bits, needs_float64, read_once
 from divax._src.core.problems import Problem, any_of, first_message, is_concrete, raise_first
 
 
@@ -35,18 +37,14 @@ class _Request(NamedTuple):
     invalid_only: bool
 
 
-class CallSite(NamedTuple):
-    """The user's file and line that called divax, inside `explain_nans`."""
-
-    place: str
-    request: _Request
-
-
 # The `_Request`, if any. It is part of jit's cache key, so each thread compiles its functions again
 # with checks that write to its own inbox, and later runs them without.
 _EXPLAINING = jax.make_user_context(default_value=None)
 _SCOPE = ContextVar("scope", default="")
 _THREAD = _Thread()
+# So that JAX takes the user's line, and not divax's, as the source of a call.
+source_info_util.register_exclusion(str(Path(__file__).parents[1]))
+Result = TypeVar("Result")
 
 
 def explain_nans() -> contextlib.AbstractContextManager[None]:
@@ -97,47 +95,52 @@ def on_one_block() -> Iterator[None]:
         _SCOPE.reset(token)
 
 
-def call_site() -> CallSite | None:
-    """The call's site, if `explain_nans` is on."""
-    if not _EXPLAINING.value:
-        return None
-    packages = (str(Path(x).parent) for x in (jax.__file__, Path(__file__).parent))
-    skipped = (*packages, contextlib.__file__)
-    frames = (x for x in reversed(traceback.extract_stack()) if not x.filename.startswith(skipped))
-    frame = next(frames)
-    return CallSite(f"{frame.filename}, line {frame.lineno}{_SCOPE.get()}", _EXPLAINING.value)
+def checked(
+    compute: Callable[..., tuple[Result, Array]],
+    problems: Callable[..., Iterable[Problem]],
+    *arguments: object,
+    is_local: bool = True,
+) -> Result:
+    """The result of `compute(*arguments)`, which returns `(result, failed)`.
 
+    If it has failed, `explain` gets `problems(*arguments)`. Both run as `in_host_precision` would
+    run them, unless the call has collectives and so is not local.
+    """
+    in_float64 = is_local and needs_float64(arguments)
+    run: Callable[..., Any] = at_once if in_float64 else operator.call
+    with unexplained():
+        outcome = run(compute, *arguments)
+    result, failed = in_32_bits(outcome) if in_float64 else outcome
 
-def needs_explaining(failed: Array) -> bool:
-    """Whether a call has failed; or if that cannot be read yet, whether `explain_nans` is on."""
-    return bool(failed) if is_concrete(failed) else bool(_EXPLAINING.value)
+    def diagnose(request: _Request | None) -> list[Problem]:
+        with _EXPLAINING(request):  # `at_once` may be on another thread.
+            return list(problems(*lax.stop_gradient(read_once(arguments))))
+
+    explain(failed, lambda: run(diagnose, _EXPLAINING.value))
+    return result
 
 
 def explain(failed: Array, problems: Callable[[], Iterable[Problem]]) -> None:
     """If a call has failed, raises the reason; or under `jit`, tells `explain_nans`."""
     if is_concrete(failed):
         raise_first(problems() if failed else ())
-    elif site := call_site():
-        report([Problem(rows & failed, text) for rows, text in problems()], site)
+    elif request := _EXPLAINING.value:
+        listed = list(problems())
+        texts = [text for _, text in listed]
+        site = source_info_util.summarize(source_info_util.current()) + _SCOPE.get()
+
+        def note(*rows: Array) -> None:
+            if message := first_message(map(Problem, rows, texts)):
+                request.inbox.messages.append(f"{message} The call is in {site}.")
+
+        jax.debug.callback(note, *(rows & failed for rows, _ in listed))
 
 
-def report(problems: Iterable[Problem], site: CallSite) -> None:
-    """Has the compiled program note the first of these problems that has a row."""
-    listed = list(problems)
-
-    def note(*rows: Array) -> None:
-        if message := first_message(
-            Problem(x, each.message) for x, each in zip(rows, listed, strict=True)
-        ):
-            site.request.inbox.messages.append(f"{message} The call is in {site.place}.")
-
-    jax.debug.callback(note, *(rows for rows, _ in listed))
-
-
-def nan_problems(arguments: Mapping[str, Any], site: CallSite) -> Iterator[Problem]:
-    """For each argument, whether it has a NaN anywhere."""
-    for name, argument in arguments.items():
+def nan_problems(arguments: Mapping[str, object]) -> Iterator[Problem]:
+    """For each argument, whether it has a NaN anywhere. Only `explain_nans` takes that as one."""
+    request = _EXPLAINING.value
+    for name, argument in arguments.items() if request and not request.invalid_only else ():
         floats = [x for x in jax.tree.leaves(argument) if jnp.issubdtype(x.dtype, jnp.floating)]
-        if floats and not site.request.invalid_only:
+        if floats:
             found = any_of(jnp.isnan(x).any() for x in floats)[None]
             yield Problem(found, f"{name} has a NaN already. Look at the code that computes it.")

@@ -1,6 +1,7 @@
 """What all forms of distribution share: being immutable pytrees of real arrays."""
 
 import contextlib
+import inspect
 import json
 import math
 import operator
@@ -12,7 +13,7 @@ from typing import Any, ClassVar, NoReturn, Self, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array, export, lax
 from jax.typing import ArrayLike
 
 from divax._src.core.host import (
@@ -22,11 +23,18 @@ from divax._src.core.host import (
     indexes_of,
     is_host,
     snapshot,
-    with_indexes,
 )
-from divax._src.core.layout import broadcast_shapes
+from divax._src.core.layout import broadcast_shapes, with_rank
+from divax._src.core.sharding import split_alike
 
 Numbers = ArrayLike | Sequence[Any]
+# The methods and properties of divax's forms that are for users. The others serve the measures.
+_PUBLIC = (
+    *("batch_shape", "event_shape", "reparameterized"),
+    *("log_prob", "sample", "sample_and_log_prob", "mode", "probs"),
+    *("base", "sigma", "log_sigma", "log_weights", "parts", "mass"),
+    *("from_logits", "from_samples", "save", "load", "to_real", "from_real"),
+)
 
 
 def real_array(value: Numbers, name: str) -> Array:
@@ -48,7 +56,7 @@ def real_array(value: Numbers, name: str) -> Array:
         held := jax.dtypes.canonicalize_dtype(host.dtype)
     ):
         # Without x64, jit would wrap large integers round. float64 holds them up to 2**53.
-        host = with_indexes(host.astype(held if fits(host, held) else float), indexes_of(host))
+        host = host.astype(held if fits(host, held) else float)
     return cast(Array, host)
 
 
@@ -77,6 +85,10 @@ def _is_python_number(value: object) -> bool:
     return type(value) in (int, float, bool)
 
 
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("divax.")
+
+
 class Form:
     """The base class of everything that says what distribution its arrays stand for.
 
@@ -91,11 +103,11 @@ class Form:
         ((2,), (2,))
     """
 
-    # The names of the options that are static. The fields themselves are in `__dict__`.
-    __slots__ = ("__dict__", "__weakref__", "_static")
+    # The fields are in `__dict__`. Beside them are the names of those that are static, and the
+    # pandas indexes of those that had some.
+    __slots__ = ("__dict__", "__weakref__", "_indexes", "_static")
     _static: tuple[str, ...]
-    # A `cached_property` stores its value beside the fields, but is not one of them.
-    _cached: ClassVar[frozenset[str]] = frozenset()
+    _indexes: dict[str, tuple[Any, ...]]
     __iter__ = None  # Or Python would loop over the rows by indexing them.
 
     # For each field that can vary from row to row, how many of its last axes one row has.
@@ -108,22 +120,27 @@ class Form:
     def __init__(self, **fields: Any) -> None:
         """Stores the fields as arrays. One may be `None` if that is its default in the class."""
         static = tuple(name for name in self.options if _is_python_number(fields[name]))
-        for name, value in fields.items():
+        given = dict(fields)
+        for name, value in given.items():
             unset = value is None and getattr(type(self), name, ...) is None
             nested = isinstance(value, Form) and name in self.nested
             if not (name in static or unset or nested):
                 x: Any = real_array(value, f"{type(self).__name__}'s {name}")
                 fields[name] = snapshot(x) if isinstance(x, np.ndarray) else x
         self._set_fields(fields, static)
+        self._note_indexes(**given)
 
     def _set_fields(self, fields: Mapping[str, Any], static: tuple[str, ...]) -> Self:
         vars(self).update(fields)
         object.__setattr__(self, "_static", static)
+        object.__setattr__(self, "_indexes", {})
         return self
 
-    @property
-    def _fields(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in self._cached}
+    def _note_indexes(self, **given: object) -> None:
+        """Keeps the pandas indexes of these fields as the user gave them, for a call to check."""
+        for name, value in given.items():
+            if indexes := indexes_of(value, f"{type(self).__name__}'s {name}"):
+                self._indexes[name] = indexes
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise FrozenInstanceError(
@@ -138,8 +155,14 @@ class Form:
         return self._unflatten, (structure, [value for _, value in keyed])
 
     def __repr__(self) -> str:
-        fields = (f"{name}={x!r}" for name, x in self._fields.items())
+        fields = (f"{name}={x!r}" for name, x in vars(self).items())
         return f"{type(self).__name__}({', '.join(fields)})"
+
+    def __dir__(self) -> list[str]:
+        """What a user may call: the fields, `_PUBLIC`, and whatever a user's subclass has added."""
+        added = [vars(base) for base in type(self).__mro__ if not _is_ours(base)]
+        names = {*vars(self), *_PUBLIC, *(name for own in added for name in own)}
+        return [name for name in super().__dir__() if name in names or name.startswith("_")]
 
     def __getitem__(self, index: Any) -> Self:
         """The rows at any NumPy index of the batch axes.
@@ -166,11 +189,13 @@ class Form:
         return self.map_rows(rows)
 
     def __init_subclass__(cls) -> None:
-        attributes = (item for base in cls.__mro__ for item in vars(base).items())
-        cls._cached = frozenset(name for name, x in attributes if isinstance(x, cached_property))
+        # A cached value would become a leaf, which cuts its gradient, or would be a stale tracer.
+        for name, member in inspect.getmembers_static(cls):
+            if isinstance(member, cached_property):
+                setattr(cls, name, property(member.func))
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
         # Exported programs store this name, so divax's own do not depend on the file they are in.
-        module = "divax" if cls.__module__.startswith("divax.") else cls.__module__
+        module = "divax" if _is_ours(cls) else cls.__module__
         with contextlib.suppress(ValueError):  # The name is taken if a class is defined again.
             export.register_pytree_node_serialization(
                 cls,
@@ -180,7 +205,7 @@ class Form:
             )
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        fields = self._fields
+        fields = dict(vars(self))
         numbers = tuple((name, fields.pop(name)) for name in self._static)
         keyed = [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()]
         return keyed, (tuple(fields), numbers)
@@ -196,21 +221,29 @@ class Form:
     def with_traced_options(self) -> Self:
         """This form with its float options as arrays, so that new values do not recompile."""
         form = self
+        if self.nested:
+            form = form.with_fields(
+                {n: getattr(self, n).with_traced_options() for n in self.nested}
+            )
         for name in self._static:
-            if type(value := getattr(self, name)) is float and value != getattr(type(self), name):
+            value = getattr(self, name)
+            if type(value) is float and value != getattr(type(self), name, None):
                 form = form.with_option(name, np.asarray(value))
         return form
 
     def with_option(self, name: str, value: Any) -> Self:
         """A copy with a Python number or an array as this option."""
-        fields = self._fields | {name: value}
         static = {*self._static, name} if _is_python_number(value) else {*self._static} - {name}
         in_order = tuple(each for each in self.options if each in static)
-        return object.__new__(type(self))._set_fields(fields, in_order)
+        form = self.with_fields({name: value})
+        object.__setattr__(form, "_static", in_order)
+        return form
 
     def with_fields(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other arrays in these fields."""
-        return object.__new__(type(self))._set_fields({**self._fields, **changes}, self._static)
+        form = object.__new__(type(self))._set_fields({**vars(self), **changes}, self._static)
+        form._indexes.update({name: x for name, x in self._indexes.items() if name not in changes})
+        return form
 
     def map_rows(self, function: Callable[[str, Array, int], Any], event_rank: int = 0) -> Self:
         """This form with `function(name, x, batch_rank)` for each array `x` that has batch axes.
@@ -219,7 +252,8 @@ class Form:
         """
         changes = {}
         for name, own_rank in self.event_ranks.items():
-            x, rank = getattr(self, name), own_rank + event_rank
+            x = getattr(self, name)
+            rank = own_rank + event_rank
             if isinstance(x, Form):
                 changes[name] = x.map_rows(function, rank)
             elif getattr(x, "ndim", 0) > rank:
@@ -239,7 +273,9 @@ class Form:
         """This form, repeated to fill these rows."""
         if self.batch_shape == batch:
             return self
-        form, changes = self.map_rows(lambda name, x, rank: x), {}  # It tidies per-row options.
+        # It drops any class axis of a per-row option.
+        form = self.map_rows(lambda name, x, rank: x)
+        changes = {}
         for name, rank in form.event_ranks.items():
             if isinstance(x := getattr(form, name), Form):
                 own = x.batch_shape
@@ -248,6 +284,23 @@ class Form:
                 shape = batch + x.shape[x.ndim - rank :]
                 changes[name] = (np if is_host(x) else jnp).broadcast_to(x, shape)
         return form.with_fields(changes)
+
+    def with_masked_rows_filled(self, keep: Array) -> Self:
+        """With the first kept row in each masked one's place, whose NaN could reach a gradient."""
+        rows = tuple(range(keep.ndim))
+        place = jnp.arange(keep.size).reshape(keep.shape)
+        first = place == jnp.min(jnp.where(keep, place, keep.size))
+
+        def filled(name: str, x: Array, rank: int) -> Array:
+            event = range(rank - x.ndim, 0)
+            x = with_rank(x, keep.ndim + len(event))
+            marks = [jnp.expand_dims(mark, event) for mark in (first, keep)]
+            x, is_first, is_kept = split_alike((x, *marks), keep.ndim)
+            filler = jnp.where(is_first, x, jnp.zeros_like(x)).sum(rows, keepdims=True)
+            return jnp.where(is_kept, x, lax.stop_gradient(filler.astype(x.dtype)))
+
+        form = jax.tree.map(lambda x: jnp.where(keep.any(), x, lax.stop_gradient(x)), self)
+        return form.map_rows(filled)
 
     def row_reader(self, batch: tuple[int, ...]) -> Callable[[Array], Self]:
         """A function from numbers of rows of the flattened `batch` to the form of those rows."""
@@ -262,7 +315,7 @@ class Form:
     def given(self, name: str) -> Array | None:
         """An option as an array, or `None` if it has its default value."""
         value = getattr(self, name)
-        if value is None or (_is_python_number(value) and value == getattr(type(self), name)):
+        if value is None or (_is_python_number(value) and value == getattr(type(self), name, None)):
             return None
         return jnp.asarray(value)
 

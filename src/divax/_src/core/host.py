@@ -11,37 +11,6 @@ import numpy as np
 _ALIGNMENT = 64
 
 
-class IndexedArray(np.ndarray):
-    """The values of a pandas object, and its index along each axis (`None` where it has none)."""
-
-    indexes: tuple[Any, ...] = ()
-
-
-def indexes_of(x: object) -> tuple[Any, ...]:
-    """The pandas index of each axis of `x`, or `()` if it did not come from pandas."""
-    if isinstance(x, IndexedArray):
-        return x.indexes
-    return tuple(x.axes) if hasattr(x, "iloc") and hasattr(x, "axes") else ()
-
-
-def with_indexes(x: Any, indexes: tuple[Any, ...]) -> Any:
-    """The NumPy array `x`, carrying these pandas indexes."""
-    if indexes:
-        x = x.view(IndexedArray)
-        x.indexes = indexes
-    return x
-
-
-def check_same_index(first: Any, second: Any, names: str) -> None:
-    """Raises if pandas would pair the entries differently from divax, which goes by position."""
-    if not first.equals(second):
-        raise ValueError(
-            f"{names} have different pandas indexes, and divax pairs entries by position. To pair "
-            "them by label, align them first, as in a, b = a.align(b, fill_value=0). If they are "
-            "in the right order already, pass .to_numpy()."
-        )
-
-
 def is_host(x: object) -> bool:
     """Whether `x` is a NumPy array or scalar."""
     return isinstance(x, np.ndarray | np.generic)
@@ -71,13 +40,7 @@ def host_array(value: Any, name: str) -> np.ndarray:
         x = x.astype(np.float64)
     elif not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder())
-
-    stacked = [indexes for part in parts if (indexes := indexes_of(part))]
-    for other in stacked[1:]:
-        for first, second in zip(stacked[0], other, strict=False):
-            check_same_index(first, second, f"The items of {name}")
-    indexes = (None,) * (x.ndim - len(stacked[0])) + stacked[0] if stacked else ()
-    return with_indexes(x, indexes)
+    return x
 
 
 def _is_jax_number(dtype: np.dtype) -> bool:
@@ -91,7 +54,8 @@ def complex_error(name: str) -> TypeError:
 
 
 def _not_numbers(value: Any, name: str) -> TypeError:
-    library, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    library = type(value).__module__.partition(".")[0]
+    kind = type(value).__name__
     if library == "divax":
         remedy = "Pass the array that it holds."
     elif any(hasattr(value, method) for method in ("log_prob", "logpdf", "logpmf")):
@@ -110,6 +74,32 @@ def _not_numbers(value: Any, name: str) -> TypeError:
     return TypeError(f"{name} must be an array of numbers, not {kind}. {remedy}")
 
 
+def indexes_of(value: object, name: str) -> tuple[Any, ...]:
+    """The pandas index of each axis of an argument, with `None` where it has none; or `()`."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return ()
+    if hasattr(value, "iloc") and hasattr(value, "axes"):
+        return tuple(value.axes)
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], int | float):
+        return ()
+    items = [indexes for item in value if (indexes := indexes_of(item, name))]
+    for other in items[1:]:
+        for first, second in zip(items[0], other, strict=False):
+            if first is not None and second is not None:
+                check_same_index(first, second, f"The items of {name}")
+    return (None, *items[0]) if items else ()
+
+
+def check_same_index(first: Any, second: Any, names: str) -> None:
+    """Raises if pandas would pair the entries differently from divax, which goes by position."""
+    if not first.equals(second):
+        raise ValueError(
+            f"{names} have different pandas indexes, and divax pairs entries by position. To pair "
+            "them by label, align them first, as in a, b = a.align(b, fill_value=0). If they are "
+            "in the right order already, pass .to_numpy()."
+        )
+
+
 def fits(integers: np.ndarray, dtype: Any) -> bool:
     """Whether `dtype` holds all of these integers."""
     limits = np.iinfo(dtype)
@@ -122,4 +112,4 @@ def snapshot(x: np.ndarray) -> np.ndarray:
     copy = np.ndarray(x.shape, x.dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
     copy[...] = x
     copy.flags.writeable = False
-    return with_indexes(copy, indexes_of(x))
+    return copy

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from divax._src.core.form import Form
-from divax._src.core.host import IndexedArray, check_same_index
+from divax._src.core.host import check_same_index, indexes_of
 
 _CLASSES = "classes"
 
@@ -26,7 +26,7 @@ def check_indexes(
     axis = axis if isinstance(axis, int) else -1
     first: dict[str | int, tuple[str, Any]] = {}
     for name, argument in arguments.items():
-        for role, index in _indexes(argument, axis, (event_ranks or {}).get(name, 0)):
+        for role, index in _indexes(argument, name, axis, (event_ranks or {}).get(name, 0)):
             if index is not None and (rows or role == _CLASSES):
                 other_name, other = first.setdefault(role, (name, index))
                 names = (
@@ -35,17 +35,19 @@ def check_indexes(
                 check_same_index(other, index, names)
 
 
-def _indexes(argument: Any, axis: int, event_rank: int = 0) -> Iterator[tuple[str | int, Any]]:
+def _indexes(
+    argument: object, name: str, axis: int, event_rank: int = 0
+) -> Iterator[tuple[str | int, Any]]:
     """Each index with its role: the classes, or a batch axis counted from the last."""
-    fields = [(argument, event_rank)]
     if isinstance(argument, Form):
-        fields = [(getattr(argument, name), rank) for name, rank in argument.event_ranks.items()]
-    for x, event_rank in fields:
-        if isinstance(x, Form):
-            yield from _indexes(x, axis)
-        if not isinstance(x, IndexedArray):
-            continue
-        indexes = list(x.indexes)
+        for field in argument.nested:
+            yield from _indexes(getattr(argument, field), name, axis)
+        ranks = argument.event_ranks
+        arrays = [(x, ranks[field]) for field, x in argument._indexes.items() if field in ranks]
+    else:
+        arrays = [(indexes_of(argument, name), event_rank)]
+    for given, event_rank in arrays:
+        indexes = list(given)
         if event_rank == 1 and len(indexes) > 1 and -len(indexes) <= axis < len(indexes):
             indexes.append(indexes.pop(axis))
         for position, index in enumerate(reversed(indexes)):

@@ -168,7 +168,7 @@ class Features(NamedTuple):
     array: Array
 
 
-def is_marked(node: Any) -> bool:
+def is_marked(node: object) -> bool:
     """An `is_leaf` for tree functions. An unmarked array has batch axes, and then classes."""
     return isinstance(node, Shared | Features)
 

@@ -13,11 +13,12 @@ from jax import Array, lax
 from divax._src.core.host import is_host
 
 Tree = TypeVar("Tree")
+Integers = TypeVar("Integers", Array, np.ndarray)
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Array | np.ndarray) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
@@ -47,12 +48,25 @@ def at_most(tree: Tree, dtype: np.dtype) -> Tree:
     return jax.tree.map(narrowed, tree)
 
 
+def widened(x: Array) -> Array:
+    """A 16-bit float in float32, so that the many parts of its gradient add up in float32."""
+    return x.astype(jnp.float32) if _is_float(x) and x.dtype.itemsize < 4 else x
+
+
+def as_int32(integers: Integers) -> Integers:
+    """As int32. A plain cast could wrap a huge class number round to a valid one."""
+    if integers.dtype.kind in "iu" and integers.dtype.itemsize >= 4:
+        low = -(2**31) if integers.dtype.kind == "i" else 0
+        integers = integers.clip(low, 2**31 - 1)
+    return integers.astype(np.int32)
+
+
 def stop_gradient(tree: Tree) -> Tree:
     """`lax.stop_gradient`, without its rounding of NumPy's float64."""
     return jax.tree.map(lambda x: x if is_host(x) else lax.stop_gradient(x), tree)
 
 
-def needs_float64(tree: Any) -> bool:
+def needs_float64(tree: object) -> bool:
     """Whether `tree` holds only host values, some of which float32 would round."""
     leaves = jax.tree.leaves(tree)
     if jax.enable_x64.value or any(isinstance(leaf, Array) for leaf in leaves):
@@ -69,9 +83,14 @@ def needs_float64(tree: Any) -> bool:
         )
 
 
-def _in_32_bits(x: Any) -> Array:
-    with np.errstate(over="ignore", under="ignore"):
+def in_32_bits(tree: Tree) -> Tree:
+    """Results of `at_once`, in the dtypes that JAX has without x64."""
+
+    def narrowed(x: Array) -> Array:
         return jax.device_put(np.asarray(x).astype(jax.dtypes.canonicalize_dtype(x.dtype)))
+
+    with np.errstate(over="ignore", under="ignore"):
+        return jax.tree.map(narrowed, tree)
 
 
 def in_host_precision(function: Callable[..., Tree], *arguments: Any) -> Tree:
@@ -83,7 +102,7 @@ def in_host_precision(function: Callable[..., Tree], *arguments: Any) -> Tree:
     """
     if not needs_float64(arguments):
         return function(*arguments)
-    return jax.tree.map(_in_32_bits, at_once(function, *arguments))
+    return in_32_bits(at_once(function, *arguments))
 
 
 def at_once(function: Callable[..., Tree], *arguments: Any) -> Tree:

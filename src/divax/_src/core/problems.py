@@ -21,6 +21,11 @@ class Problem(NamedTuple):
     message: str
 
 
+def about(name: str, problems: Iterable[Problem]) -> Iterator[Problem]:
+    """These problems, with an argument's name in place of "{name}" in their messages."""
+    return (Problem(rows, text.replace("{name}", name)) for rows, text in problems)
+
+
 def advice(cause: str, otherwise: str = "", **remedies: str) -> str:
     """An error message: `cause`, then the remedies that the function being called accepts.
 
@@ -64,7 +69,7 @@ def is_concrete(x: Array) -> bool:
 
 
 def first_message(problems: Iterable[Problem]) -> str | None:
-    """That of the first problem that has a row, and which row it is."""
+    """The message of the first problem that has a row, and which row it is."""
     for rows, message in problems:
         if is_concrete(rows) and (found := np.asarray(rows)).any():
             first = [int(index) for index in np.argwhere(found)[0, :-1]]

@@ -17,6 +17,11 @@ from divax._src.numerics.logarithms import log
 from divax._src.numerics.sums import long_sum
 
 
+def unchanged(value: Array, **parameters: object) -> Array:
+    """The `postprocess` of most measures."""
+    return value
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Reducer:
@@ -36,13 +41,13 @@ class Reducer:
     """
 
     keep: Array | None
-    valid: Array | None
-    weights: Array | None
-    base: Array | None
-    divisor: Array | None
-    parameters: dict[str, Any]
-    postprocess: Callable[..., Array] = field(metadata={"static": True})
-    log_power: float = field(metadata={"static": True})
+    valid: Array | None = None
+    weights: Array | None = None
+    base: Array | None = None
+    divisor: Array | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    postprocess: Callable[..., Array] = field(default=unchanged, metadata={"static": True})
+    log_power: float = field(default=1, metadata={"static": True})
 
     def masked(self, keep: Array | None = None) -> "Reducer":
         """With `keep` as a further mask, and harmless numbers in every masked row."""
@@ -55,10 +60,6 @@ class Reducer:
         valid = None if self.valid is None else self.valid | ~keep
         base = None if self.base is None else jnp.where(keep, self.base, 2)
         return replace(self, keep=keep, valid=valid, base=base, parameters=parameters)
-
-    def with_parameters(self, **more: Any) -> "Reducer":
-        """With further parameters, which are laid out already."""
-        return replace(self, parameters=self.parameters | more)
 
     def row_values(self, value: Array) -> Array:
         """Each row's weighted value in its final unit: NaN if it is invalid, and 0 if masked."""

@@ -29,7 +29,7 @@ def axis_names(entry: AxisName) -> tuple[str, ...]:
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
 
-def varying_axes(tree: Any) -> frozenset[str]:
+def varying_axes(tree: object) -> frozenset[str]:
     """Inside `shard_map`, the mesh axes along which any of these arrays differs."""
     types = (x if isinstance(x, ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree))
     return frozenset().union(*(each.manual_axis_type.varying for each in types))
@@ -52,7 +52,7 @@ class _Split(NamedTuple):
     rank: int
 
     @classmethod
-    def of(cls, inputs: Any, rank: int, dimensions: int) -> "_Split | None":
+    def of(cls, inputs: object, rank: int, dimensions: int) -> "_Split | None":
         """`None` if no input is split. Only the first `dimensions` stay split."""
         # The first input that splits a dimension decides how; a mesh axis can serve only once.
         entries: dict[int | None, AxisName] = {}
@@ -69,7 +69,7 @@ class _Split(NamedTuple):
                     used.update(axis_names(entry))
         return None if mesh is None else cls(mesh, entries, rank)
 
-    def specs(self, inputs: Any) -> Any:
+    def specs(self, inputs: object) -> Any:
         """A `PartitionSpec` for each array."""
 
         def spec_of(node: Any) -> Any:

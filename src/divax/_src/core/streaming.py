@@ -19,16 +19,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.linear_maps import LinearMap, Map
+from divax._src.autodiff.linear import Map, linear
+from divax._src.autodiff.primitive import Changes
 from divax._src.core.blocks import Blocks
 from divax._src.core.class_axis import AxisName
 from divax._src.core.layout import Shared, batch_of
+from divax._src.core.precision import widened
 from divax._src.core.sharding import as_varying, axis_names, varying_axes
 
 State = TypeVar("State")
 # Takes a block of the inputs, the mask of its rows that count, and the closure.
 BlockFunction = Callable[[Any, Array | None, list[Array]], list[Array]]
+# Some of a list's arrays, by their places in it; and a block's results as a function of them.
+_ByPlace = dict[int, Array]
+_OfMoving = Callable[[_ByPlace], list[Array]]
 
 
 class _Plan(NamedTuple):
@@ -51,10 +55,8 @@ class Stream:
     def __init__(
         self, inputs: Any, keep: Array | None, axis_name: AxisName, block_rows: int
     ) -> None:
-        nodes, self._tree = (
-            jax.tree.leaves(inputs, lambda x: isinstance(x, Shared)),
-            jax.tree.structure(inputs),
-        )
+        nodes = jax.tree.leaves(inputs, lambda x: isinstance(x, Shared))
+        self._tree = jax.tree.structure(inputs)
         self._batch = batch_of([x for x in nodes if not isinstance(x, Shared)])
         partitioned = any(jax.typeof(x).sharding.mesh.auto_axes for x in jax.tree.leaves(inputs))
         self.blocks = Blocks.of(math.prod(self._batch), block_rows, keep is not None, partitioned)
@@ -64,12 +66,14 @@ class Stream:
         self._arrays = [as_varying(x, self._row_axes) for x in map(self._flat, nodes, self._by_row)]
 
         keep = None if keep is None else self._as_rows(keep)
-        numbers, counts = self.blocks.numbers(keep), None
+        numbers = self.blocks.numbers(keep)
+        counts = None
         if keep is not None:
             counts = keep[:, 0].at[numbers].get(mode="fill", fill_value=False)
         elif numbers.size > self.blocks.rows:
             counts = numbers < self.blocks.rows
-        self._plan, self._skips = _Plan(numbers, counts), keep is not None
+        self._plan = _Plan(numbers, counts)
+        self._skips = keep is not None
 
     def _as_rows(self, x: Array) -> Array:
         return jnp.broadcast_to(x, (*self._batch, x.shape[-1])).reshape(-1, x.shape[-1])
@@ -79,12 +83,13 @@ class Stream:
             return node.array if isinstance(node, Shared) else node.reshape(1, node.shape[-1])
         # The rows that share an array add up its gradient, so in float32.
         return self.blocks.arrange(
-            self._as_rows(node if node.shape[:-1] == self._batch else _widened(node))
+            self._as_rows(node if node.shape[:-1] == self._batch else widened(node))
         )
 
     def example(self, size: int) -> Any:
         """A block of one of `blocks.sizes`, to trace a function on."""
-        pairs, numbers = zip(self._arrays, self._by_row, strict=True), self._plan.numbers[0, :size]
+        pairs = zip(self._arrays, self._by_row, strict=True)
+        numbers = self._plan.numbers[0, :size]
         return jax.tree.unflatten(
             self._tree, [self.blocks.take(x, numbers) if each else x for x, each in pairs]
         )
@@ -97,7 +102,8 @@ class Stream:
         It returns arrays of shape `(rows, width)`, which are 0 in the rows that do not count; or
         if `total`, any arrays that add up to the block's sums. It must close over no tracer.
         """
-        tree, inputs = self._tree, len(self._arrays)
+        tree = self._tree
+        inputs = len(self._arrays)
 
         def on_block(block: Sequence[Array], counts: Array | None) -> list[Array]:
             mask = None if counts is None else counts[:, None]
@@ -110,10 +116,6 @@ class Stream:
         return [
             x.reshape(*((1,) * len(self._batch) if total else self._batch), -1) for x in results
         ]
-
-
-def _replaced(arrays: Sequence[Array], moved: Mapping[int, Array]) -> list[Array]:
-    return [moved.get(k, x) for k, x in enumerate(arrays)]
 
 
 @dataclass(frozen=True)
@@ -136,12 +138,16 @@ class _Loop:
             k: self.blocks.take(x, rows.numbers) if self.by_row[k] else x for k, x in arrays.items()
         }
 
-    def _of_block(self, arrays: list[Array], rows: _Plan, moving: Iterable[int]) -> tuple[Any, Any]:
+    def _of_block(
+        self, arrays: list[Array], rows: _Plan, moving: Iterable[int]
+    ) -> tuple[_OfMoving, _ByPlace]:
         """The block's results as a function of its part of the arrays `moving`, and that part."""
-        block = list(self._take(dict(enumerate(arrays)), rows).values())
-        return lambda moved: self.on_block(_replaced(block, moved), rows.counts), {
-            k: block[k] for k in moving
-        }
+        block = self._take(dict(enumerate(arrays)), rows)
+
+        def function(moved: _ByPlace) -> list[Array]:
+            return self.on_block(list((block | moved).values()), rows.counts)
+
+        return function, {k: block[k] for k in moving}
 
     def _scan(
         self, step: Callable[[State, _Plan], tuple[State, list[Array]]], state: State, plan: _Plan
@@ -195,11 +201,13 @@ class _Loop:
         return {k: add(k) for k in totals}
 
     def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
-        arrays, plan = list(primals[0]), primals[1]
+        arrays = list(primals[0])
+        plan = primals[1]
         changes = {k: t for k, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
         for k in changes:
             if not self.by_row[k]:  # Its gradient adds up over the blocks, so in float32.
-                arrays[k], changes[k] = _widened(arrays[k]), _widened(changes[k])
+                arrays[k] = widened(arrays[k])
+                changes[k] = widened(changes[k])
         if self.total:
             values, gradients = self._sums_and_gradients(arrays, plan, tuple(changes))
             return values, [
@@ -210,8 +218,8 @@ class _Loop:
             ]
         values = self(arrays, plan)
         floats = tuple(i for i, x in enumerate(values) if jnp.issubdtype(x.dtype, jnp.floating))
-        jacobian = LinearMap(partial(self._jacobian, tuple(changes)), floats, rank=2)
-        found = iter(primitive.apply(jacobian, ((plan, arrays), list(changes.values()))))
+        push, pull = self._jacobian(tuple(changes), floats)
+        found = iter(linear(push, pull, (plan, arrays), list(changes.values())))
         return values, [
             next(found) if i in floats else zero_from_primal(x, symbolic_zeros=True)
             for i, x in enumerate(values)
@@ -237,50 +245,48 @@ class _Loop:
         return sums, gradients
 
     def _jacobian(self, moving: tuple[int, ...], places: tuple[int, ...]) -> tuple[Map, Map]:
-        """That of the per-row results at `places`, and its transpose.
+        """The Jacobian of the per-row results at `places`, and its transpose.
 
         JAX could transpose the first, but would then store the weights for each block, and add
         a gradient of zeros for each one that is skipped.
         """
 
-        def of_block(arrays: list[Array], rows: _Plan) -> tuple[Any, Any]:
+        def of_block(
+            arrays: list[Array], rows: _Plan, moving: Iterable[int], places: Iterable[int]
+        ) -> tuple[_OfMoving, _ByPlace]:
             function, moved = self._of_block(arrays, rows, moving)
 
-            def wanted(moved: dict[int, Array]) -> list[Array]:
+            def wanted(moved: _ByPlace) -> list[Array]:
                 results = function(moved)
-                return [
-                    jnp.broadcast_to(results[i], (len(rows.numbers), results[i].shape[-1]))
-                    for i in places
-                ]
+                size = len(rows.numbers)
+                return [jnp.broadcast_to(results[i], (size, results[i].shape[-1])) for i in places]
 
             return wanted, moved
 
-        def push(fixed: Any, tangents: list[Array]) -> list[Array]:
+        def push(fixed: tuple[_Plan, list[Array]], tangents: Changes) -> list[Array]:
+            plan, arrays = fixed
+            given = {k: x for k, x in zip(moving, tangents, strict=True) if x is not None}
+
             def step(_: None, rows: _Plan) -> tuple[None, list[Array]]:
-                function, moved = of_block(fixed[1], rows)
-                changes = self._take(dict(zip(moving, tangents, strict=True)), rows)
-                return None, jax.jvp(function, (moved,), (changes,))[1]
+                function, moved = of_block(arrays, rows, given, places)
+                return None, jax.jvp(function, (moved,), (self._take(given, rows),))[1]
 
-            return self._scan(step, None, fixed[0])[1]
+            return self._scan(step, None, plan)[1]
 
-        def pull(fixed: Any, cotangents: list[Array]) -> list[Array]:
-            arranged = list(map(self.blocks.arrange, cotangents))
+        def pull(fixed: tuple[_Plan, list[Array]], cotangents: Changes) -> list[Array]:
+            plan, arrays = fixed
+            pairs = zip(places, cotangents, strict=True)
+            read = {i: self.blocks.arrange(x) for i, x in pairs if x is not None}
 
-            def step(gradients: dict[int, Array], rows: _Plan) -> tuple[Any, list[Array]]:
-                (parts,) = jax.vjp(*of_block(fixed[1], rows))[1](
-                    [self.blocks.take(x, rows.numbers) for x in arranged]
-                )
+            def step(gradients: _ByPlace, rows: _Plan) -> tuple[_ByPlace, list[Array]]:
+                _, transposed = jax.vjp(*of_block(arrays, rows, moving, read))
+                (parts,) = transposed([self.blocks.take(x, rows.numbers) for x in read.values()])
                 return self._added(gradients, parts, rows), []
 
-            zeros = {k: jnp.zeros_like(fixed[1][k]) for k in moving}
-            return list(self._scan(step, zeros, fixed[0])[0].values())
+            zeros = {k: jnp.zeros_like(arrays[k]) for k in moving}
+            return list(self._scan(step, zeros, plan)[0].values())
 
         return push, pull
-
-
-def _widened(x: Array) -> Array:
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    return x.astype(jnp.float32) if narrow else x
 
 
 def _inner_product(value: Array, gradient: Array, change: Array) -> Array:

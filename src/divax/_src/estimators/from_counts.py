@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.categorical.batch import paired
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import as_forms
+from divax._src.categorical.measurement import Formula
+from divax._src.categorical.pairing import paired
 from divax._src.categorical.side import Side
 from divax._src.categorical.weights import Counts
 from divax._src.core.class_axis import AxisName
@@ -19,7 +20,7 @@ from divax._src.core.host import is_host
 from divax._src.core.keywords import Axis, Keywords, Reduction
 from divax._src.core.precision import read_once
 from divax._src.core.problems import Problem, not_advising
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.entropy import row_entropy
 from divax._src.numerics.double_word import horner
 from divax._src.numerics.logarithms import log1p
@@ -72,7 +73,9 @@ def _problems(fractional: Array) -> Iterator[Problem]:
 
 
 _METHODS = {
-    formula.__name__[1:]: Measure("estimate_entropy", (Formula(formula),), check=_problems)
+    formula.__name__[1:]: DistributionMeasure(
+        "estimate_entropy", (Formula(formula),), check=_problems
+    )
     for formula in (_miller_madow, _grassberger, _chao_shen)
 }
 
@@ -125,4 +128,4 @@ def estimate_entropy(
     if jnp.issubdtype(x.dtype, jnp.floating):
         with np.errstate(invalid="ignore"):
             fractional = (x % 1 > 0).any(axis=keywords.axis)
-    return _METHODS[method]({"counts": form}, keywords, fractional=fractional)[0]
+    return _METHODS[method](as_forms(counts=form), keywords, fractional=fractional)[0]

@@ -49,7 +49,8 @@ class _Terms:
     """
 
     def __init__(self, log_p: Array, log_q: Array, log_sampler: Array | None, fixed: bool) -> None:
-        in_p, in_q = log_p != -jnp.inf, log_q != -jnp.inf
+        in_p = log_p != -jnp.inf
+        in_q = log_q != -jnp.inf
         self.k1 = jnp.where(in_p & in_q, log_p - log_q, 0)
         d = -self.k1
         if log_sampler is None:
@@ -211,9 +212,12 @@ def sampled_kl(
             "reparameterized must be True or False. Under jit, pass "
             "static_argnames='reparameterized'."
         )
-    given = {"log_p": log_p, "log_q": log_q, "log_sampler": log_sampler}
-    arrays = {name: real_array(x, name) for name, x in given.items() if x is not None}
-    if len({x.ndim for x in arrays.values() if x.ndim}) > 1:
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())
-        raise ValueError(f"Each array needs one entry a sample, but the shapes are {shapes}.")
-    return _MEASURES[estimator, reparameterized](arrays, Keywords.among(locals()), clip=clip)
+    keywords = Keywords.among(locals())
+    given = {"log_p": log_p, "log_q": log_q}
+    if log_sampler is not None:
+        given["log_sampler"] = log_sampler
+    shapes = {name: real_array(x, name).shape for name, x in given.items()}
+    if len({len(shape) for shape in shapes.values() if shape}) > 1:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"Each array needs one entry a sample, but the shapes are {listed}.")
+    return _MEASURES[estimator, reparameterized](given, keywords, clip=clip)[0]

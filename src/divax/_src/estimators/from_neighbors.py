@@ -9,7 +9,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +16,12 @@ from jax import Array, lax
 from jax.scipy.special import digamma
 
 from divax._src.autodiff.poison import poison
-from divax._src.core.call import Batch, Computation
-from divax._src.core.form import Numbers, positive_integer, real_array, working_dtype
+from divax._src.autodiff.slopes import without_gradient
+from divax._src.core.form import Numbers, positive_integer, working_dtype
 from divax._src.core.host import check_same_index, indexes_of
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout
+from divax._src.core.measure import Batch, Inputs, Measure
 from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer
 from divax._src.core.sharding import replicated
@@ -94,8 +94,13 @@ def _kl_divergence(k: int, x: Array, y: Array) -> Array:
     return len(x) * (across - within) + log(m / (n - 1))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _mutual_information(k: int, x: Array, y: Array) -> Array:
+    x, y = without_gradient(
+        (x, y),
+        "knn_mutual_information counts neighbours, so its gradient would be 0 everywhere. To log "
+        "it, pass jax.lax.stop_gradient(x) and (y). To optimise it, use knn_entropy(x) + "
+        "knn_entropy(y) - knn_entropy of their columns joined.",
+    )
     position, _, _, keep, cell_counts = _prepared("information", k, x, y)
     sides = jnp.split(_for_search(position, keep), [len(x)])
     # Each count includes the sample itself, which is the formula's + 1.
@@ -104,17 +109,26 @@ def _mutual_information(k: int, x: Array, y: Array) -> Array:
     return digamma(keep.sum(dtype=x.dtype)) + jnp.mean(in_both - in_x - in_y, where=keep[0])
 
 
-@_mutual_information.defjvp
-def _refuse_gradient(*_: Any) -> Any:
-    raise TypeError(
-        "knn_mutual_information counts neighbours, so its gradient would be 0 everywhere. To log "
-        "it, pass jax.lax.stop_gradient(x) and (y). To optimise it, use knn_entropy(x) + "
-        "knn_entropy(y) - knn_entropy of their columns joined."
-    )
+@dataclass(frozen=True, kw_only=True)
+class _Samples(Batch):
+    """Whole samples, each of shape (d, n), which make up one row."""
+
+    formula: Callable[..., Array]
+    samples: Mapping[str, Array]
+
+    def problems(self) -> Iterator[Problem]:
+        for name, x in self.samples.items():
+            text = f"{name} has NaN or infinite entries. Drop those rows, or fill them in."
+            yield Problem(~jnp.isfinite(x).all(0)[:, None], text)
+
+    def values(self, reducer: Reducer) -> list[Array]:
+        valid = ~any_of(rows.any() for rows, _ in self.problems())
+        value = self.formula(*poison(list(self.samples.values()), valid))
+        return [reducer.row_values(poison(value, valid)[None])]
 
 
 @dataclass(frozen=True, eq=False)
-class _Estimator(Computation):
+class _Estimator(Measure):
     """One number from whole samples.
 
     Attributes:
@@ -127,13 +141,13 @@ class _Estimator(Computation):
     paired_axis: int
     k: int
 
-    def check_indexes(self, arguments: Mapping[str, Any], keywords: Keywords) -> None:
-        indexes = [indexes_of(arguments.get(name))[self.paired_axis :] for name in "xy"]
+    def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
+        indexes = [indexes_of(arguments.get(name), name)[self.paired_axis :] for name in "xy"]
         if all(indexes):
             what = ("rows", "columns")[self.paired_axis]
             check_same_index(indexes[0][0], indexes[1][0], f"The {what} of x and y")
 
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords) -> Batch:
         self._check_shapes(inputs)
         dtype = working_dtype(*inputs.values())
         samples = {n: replicated(x).astype(dtype).reshape(len(x), -1).T for n, x in inputs.items()}
@@ -145,18 +159,8 @@ class _Estimator(Computation):
                 name: lax.reduce_precision(x, jnp.finfo(dtype).nexp, digits)
                 for name, x in samples.items()
             }
-
-        def problems() -> Iterator[Problem]:
-            for name, x in samples.items():
-                text = f"{name} has NaN or infinite entries. Drop those rows, or fill them in."
-                yield Problem(~jnp.isfinite(x).all(0)[:, None], text)
-
-        def values(reducer: Reducer) -> list[Array]:
-            valid = ~any_of(rows.any() for rows, _ in problems())
-            value = self.formula(self.k, *poison(list(samples.values()), valid))
-            return [reducer.row_values(poison(value, valid)[None])]
-
-        return Batch(Layout((), 0, 0, dtype), values, problems)
+        formula = functools.partial(self.formula, self.k)
+        return _Samples(layout=Layout((), 0, 0, dtype), formula=formula, samples=samples)
 
     def _check_shapes(self, samples: Mapping[str, Array]) -> None:
         for name, x in samples.items():
@@ -181,11 +185,14 @@ _estimator = functools.cache(_Estimator)  # The same object finds the same compi
 
 
 def _estimate(
-    formula: Callable[..., Array], k: int, base: Any, paired_axis: int = 0, **samples: Numbers
+    formula: Callable[..., Array],
+    k: int,
+    base: Numbers | None,
+    paired_axis: int = 0,
+    **samples: Numbers,
 ) -> Array:
     estimator = _estimator(formula, paired_axis, positive_integer(k, "k"))
-    arrays = {name: real_array(x, name) for name, x in samples.items()}
-    return estimator.run(arrays, Keywords(base=base))[0]
+    return estimator(samples, Keywords(base=base))[0]
 
 
 def knn_entropy(x: Numbers, k: int = 3, *, base: Numbers | None = None) -> Array:

@@ -16,26 +16,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical import sampling
+from divax._src.adapters.registry import Distribution, adapted, as_form, is_distribution
+from divax._src.autodiff.poison import poison
+from divax._src.autodiff.slopes import without_gradient
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import Labels
-from divax._src.categorical.pairing import layout_of
-from divax._src.core.call import Batch, Computation
+from divax._src.categorical.logits import Logits
+from divax._src.categorical.pairing import layout_of, log_probabilities
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Form, Numbers, positive_integer, real_array, working_dtype
 from divax._src.core.keywords import Keywords, Reduction
 from divax._src.core.layout import Layout, broadcast_shapes, with_rank
+from divax._src.core.measure import Batch, Inputs, Measure
 from divax._src.core.problems import Problem, any_of, not_advising
 from divax._src.core.reduction import Reducer
 from divax._src.estimators.from_log_probs import on_policy_weight
-from divax._src.families.adapters import Distribution, adapted, as_form, is_distribution
 from divax._src.families.base import Family, family_layout
-from divax._src.families.foreign import Foreign, Gradient
 from divax._src.families.mixture import Mixture
-from divax._src.families.points import draw, log_prob_from, score, values_of
+from divax._src.families.points import Points, draw, log_prob_from, score, values_of
 from divax._src.families.product import Independent, Product, add_parts
-from divax._src.families.uniform import Uniform
+from divax._src.libraries.foreign import Foreign, Gradient
 from divax._src.numerics.sums import long_sum
+
+_JUMP = (
+    "A density here jumps, as that of a mixture of Uniforms does. Samples cannot see what "
+    "crosses a jump, so this gradient would be biased. Differentiate only the weights, or use "
+    "smooth components such as Normal. If no parameter moves the support of your own family, set "
+    "fixed_support = True in its class."
+)
+_MOVING_EDGE = (
+    "The gradient in {} would be biased if a parameter moves an edge of its support. If none does, "
+    "set fixed_support = True in its class. If its samples carry gradients, set reparameterized = "
+    "True."
+)
 
 
 class Estimate(NamedTuple):
@@ -66,9 +79,14 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
     if q is not None:
         _check_same_space(p, q, key)
     if isinstance(p, Labels) and p.given("smoothing") is not None and isinstance(q, Categorical):
-        p = sampling.smoothed_beside(p, q)
+        p.check_is_complete()
+        q.check_is_complete()
+        p = Logits(log_probabilities(p, q))  # The classes that Q masks out get no share.
     if _has_jumps(p) or _has_jumps(q):
-        p, q = _only_weights_move(p), _only_weights_move(q) if _has_jumps(q) else q
+        p = _only_weights_move(p)
+        q = _only_weights_move(q) if _has_jumps(q) else q
+    if isinstance(p, Family) and not p.reparameterized and _has_moving_edge(p):
+        p = without_gradient(p, _MOVING_EDGE.format(type(p).__name__))
     if not isinstance(p, Mixture):
         points, log_p = draw(p, key, (count,))
         f = _for_each(functools.partial(_integrand, q), points, log_p)
@@ -79,9 +97,9 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
     components = p.components.broadcast_to((*p.batch_shape, p.components.batch_shape[-1]))
 
     def of_component(
-        points: Any, log_component: Array, is_own: Array, weight: Array, log_weight: Array
+        points: Points, log_component: Array, is_own: Array, weight: Array, log_weight: Array
     ) -> Array:
-        def of_sample(points: Any, own: Array) -> Array:
+        def of_sample(points: Points, own: Array) -> Array:
             return _integrand(q, points, p._score_points(points, (is_own, own[..., None])))
 
         f = _for_each(of_sample, points, log_component)
@@ -92,7 +110,7 @@ def _draws(key: Array, count: int, p: Any, q: Any = None) -> Array:
         infinite = jnp.where(jnp.isinf(f) & (log_weight != -jnp.inf), lax.stop_gradient(f), 0)
         return weight * jnp.where(jnp.isinf(f), 0, f) + infinite
 
-    weights = sampling.probs(p.weights)  # Unlike exp(log w), a weight of 0 has its slope.
+    weights = p.weights.class_probs()  # Unlike exp(log w), a weight of 0 has its slope.
     is_own = jnp.eye(weights.shape[-1], dtype=bool)
     points, log_component = draw(components, key, (count,))
     points = jax.tree.map(lambda x: jnp.moveaxis(x, 1 + len(p.batch_shape), -1), points)
@@ -110,43 +128,42 @@ def _elements(p: Independent, q: Any) -> tuple[Any, Any] | None:
     return (p.form, q) if is_prior else None
 
 
-def _has_jumps(form: Any) -> bool:
+def _has_jumps(form: object) -> bool:
     """Whether its density jumps inside its support, as that of a mixture of `Uniform`s does."""
     if isinstance(form, Foreign):
         return form.has_jumps
 
-    def found(tree: Any, kind: type) -> list[Any]:
+    def found(tree: object, kind: type) -> list[Any]:
         nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
         return [x for x in nodes if isinstance(x, kind)]
 
-    return bool(found(found(form, Mixture), Uniform))
+    return any(map(_has_moving_edge, found(found(form, Mixture), Family)))
+
+
+def _has_moving_edge(family: Family) -> bool:
+    """Whether a parameter might move an edge of the support. Between integers it cannot."""
+    if family.fixed_support:
+        return False
+    with contextlib.suppress(TypeError):  # Q needs no sampler.
+        sample = jax.eval_shape(lambda x: x.sample(jax.random.key(0)), family)
+        return not jnp.issubdtype(sample.dtype, jnp.integer)
+    return True
 
 
 def _only_weights_move(form: Any) -> Any:
     if isinstance(form, Foreign):
         return form.beside_jumps()
 
-    def is_continuous(x: Any) -> bool:
+    def is_continuous(x: object) -> bool:
         return isinstance(x, Family) and not isinstance(x, Categorical)
 
-    return jax.tree.map(lambda x: _held(x) if is_continuous(x) else x, form, is_leaf=is_continuous)
+    def held(x: Any) -> Any:
+        return without_gradient(x, _JUMP) if is_continuous(x) else x
+
+    return jax.tree.map(held, form, is_leaf=is_continuous)
 
 
-@jax.custom_jvp
-def _held(family: Family) -> Family:
-    return family
-
-
-@_held.defjvp
-def _refuse_gradient(*_: Any) -> Any:
-    raise TypeError(
-        "A density here jumps, as that of a mixture of Uniforms does. Samples cannot see what "
-        "crosses a jump, so this gradient would be biased. Differentiate only the weights, or use "
-        "smooth components such as Normal."
-    )
-
-
-def _event(distribution: Any) -> tuple[int, ...] | None:
+def _event(distribution: object) -> tuple[int, ...] | None:
     shape = getattr(distribution, "event_shape", None)
     return None if shape is None else tuple(shape)
 
@@ -184,7 +201,7 @@ def _for_each(function: Callable[..., Array], *trees: Any, axis: int = 0) -> Arr
     return jax.vmap(function, axes)(*trees)
 
 
-def _integrand(q: Any, points: Any, log_p: Array) -> Array:
+def _integrand(q: Any, points: Points, log_p: Array) -> Array:
     """The integrand f for one sample of each row, from its score under P."""
     if isinstance(q, Form):
         log_q = score(q, points)
@@ -217,23 +234,6 @@ def _with_score(f: Array, log_sampler: Array, offset: float) -> Array:
     return f + (on_policy_weight(rows.astype(f.dtype)) - 1) * (finite - baseline)
 
 
-def _without_masked_rows(form: Form, keep: Array) -> Form:
-    """With the first kept row in the masked rows' place, so that their NaN reaches no gradient."""
-    rows = tuple(range(keep.ndim))
-    place = jnp.arange(keep.size).reshape(keep.shape)
-    first = place == jnp.min(jnp.where(keep, place, keep.size))
-
-    def filled(name: str, x: Array, rank: int) -> Array:
-        event = range(rank - x.ndim, 0)
-        x = with_rank(x, keep.ndim + len(event))
-        only_first = jnp.where(jnp.expand_dims(first, event), x, jnp.zeros_like(x))
-        filler = only_first.sum(rows, keepdims=True).astype(x.dtype)
-        return jnp.where(jnp.expand_dims(keep, event), x, lax.stop_gradient(filler))
-
-    form = jax.tree.map(lambda x: jnp.where(keep.any(), x, lax.stop_gradient(x)), form)
-    return form.map_rows(filled)
-
-
 def _problems(form: Form, name: str) -> Iterator[Problem]:
     """Why a row is invalid, if any element of its event or any of its components is."""
     if isinstance(form, Family):
@@ -251,32 +251,43 @@ _compiled_draws = jax.jit(_draws, static_argnums=1)
 
 
 @dataclass(frozen=True, eq=False)
-class _MonteCarlo(Computation):
+class _MonteCarlo(Measure):
     """Takes a key and forms; or the draws themselves, from objects that `jit` cannot take."""
 
     count: int
 
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords) -> Batch:
         forms = {name: x for name, x in inputs.items() if isinstance(x, Form)}
-        unmasked = _compiled_draws(inputs["key"], self.count, **forms) if forms else inputs["draws"]
-        batch = unmasked.shape[1:]
+        draws = _compiled_draws(inputs["key"], self.count, **forms) if forms else inputs["draws"]
+        layout = Layout(draws.shape[1:], 0, draws.ndim - 1, draws.dtype)
+        return _Draws(layout=layout, draws=draws, forms=forms, inputs=inputs, keywords=keywords)
 
-        def values(reducer: Reducer) -> list[Array]:
-            draws = unmasked
-            if forms and reducer.keep is not None:
-                keep = jnp.broadcast_to(reducer.keep[..., 0], batch)
-                kept = {name: _without_masked_rows(form, keep) for name, form in forms.items()}
-                draws = _compiled_draws(inputs["key"], self.count, **kept)
-            draws = jax.vmap(reducer.row_values)(draws[..., None])
-            value = reducer.divided(long_sum(draws, 0) / self.count)
-            return [value, _standard_error(lax.stop_gradient(draws), reducer, keywords)]
 
-        def problems() -> Iterator[Problem]:
-            for name, form in forms.items():
-                for rows, text in _problems(form, name):
-                    yield Problem(with_rank(rows, len(batch) + 1), text)
+@dataclass(frozen=True, kw_only=True)
+class _Draws(Batch):
+    """If there are `forms` and a mask, the `draws` are made again without the masked rows."""
 
-        return Batch(Layout(batch, 0, len(batch), unmasked.dtype), values, problems)
+    draws: Array
+    forms: Mapping[str, Form]
+    inputs: Inputs
+    keywords: Keywords
+
+    def values(self, reducer: Reducer) -> list[Array]:
+        draws = self.draws
+        if self.forms and reducer.keep is not None:
+            keep = jnp.broadcast_to(reducer.keep[..., 0], self.layout.batch)
+            kept = {name: form.with_masked_rows_filled(keep) for name, form in self.forms.items()}
+            draws = _compiled_draws(self.inputs["key"], len(draws), **kept)
+        draws = jax.vmap(reducer.row_values)(draws[..., None])
+        mean = long_sum(draws, 0) / len(draws)
+        # A row that is invalid on one side has a NaN gradient on the other too.
+        value = reducer.divided(poison(mean, ~jnp.isnan(mean)))
+        return [value, _standard_error(lax.stop_gradient(draws), reducer, self.keywords)]
+
+    def problems(self) -> Iterator[Problem]:
+        for name, form in self.forms.items():
+            for rows, text in _problems(form, name):
+                yield Problem(with_rank(rows, len(self.layout.batch) + 1), text)
 
 
 def _standard_error(draws: Array, reducer: Reducer, keywords: Keywords) -> Array:
@@ -315,17 +326,17 @@ def _estimate(
     count = positive_integer(samples, "samples")
     sides = {name: _read(x, name, gradient) for name, x in given.items()}
     if all(isinstance(side, Form) for side in sides.values()):
-        return Estimate(*_monte_carlo(count).run({**sides, "key": key}, keywords))
+        return Estimate(*_monte_carlo(count)({**sides, "key": key}, keywords))
     for name, x in given.items():
         # A form samples class numbers, where the other object may expect one-hot vectors.
         if hasattr(x, "log_prob") and _event(x) != _event(sides[name]):
             sides[name] = Foreign(x, gradient)
     draws = _draws(key, count, **_masked_forms(sides, keywords))
-    return Estimate(*_monte_carlo(count).run({"draws": draws}, keywords))
+    return Estimate(*_monte_carlo(count)({"draws": draws}, keywords))
 
 
 def _masked_forms(sides: Mapping[str, Any], keywords: Keywords) -> Mapping[str, Any]:
-    """`_without_masked_rows` of the sides that are forms, for draws that are made before `run`."""
+    """The sides, with the masked rows of any form filled, for draws that are made outside `jit`."""
     given = {n: real_array(x, n) for n, x in keywords.split()[1].items() if n != "base"}
     forms = {name: x for name, x in sides.items() if isinstance(x, Form)}
     if not given or not forms:
@@ -333,7 +344,7 @@ def _masked_forms(sides: Mapping[str, Any], keywords: Keywords) -> Mapping[str, 
     shapes = {n: x.batch_shape for n, x in forms.items()} | {n: x.shape for n, x in given.items()}
     batch = broadcast_shapes(shapes, "batch axes")
     keep = ~any_of(jnp.broadcast_to(x == 0, batch) for x in given.values())
-    return {**sides, **{name: _without_masked_rows(x, keep) for name, x in forms.items()}}
+    return {**sides, **{name: x.with_masked_rows_filled(keep) for name, x in forms.items()}}
 
 
 @not_advising("axis")

@@ -6,7 +6,6 @@ cancels for the near pairs that matter here.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -14,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
+from divax._src.core.blocks import in_blocks
 from divax._src.estimators import trees
 from divax._src.estimators.routes import LEAST_HOST_SAMPLES, Step, routed
 
@@ -55,7 +55,8 @@ def _distances(queries: Array, points: Array, norm: Norm) -> Array:
     """The table of shape (queries, points)."""
 
     def include(table: Array, coordinates: tuple[Array, Array]) -> tuple[Array, None]:
-        a, b = coordinates[0][:, None], coordinates[1][None]
+        a = coordinates[0][:, None]
+        b = coordinates[1][None]
         # XLA may fuse the product that made `a` into the difference, and then a - a is not 0.
         gap = jnp.where(a == b, 0, a - b)
         return (jnp.maximum(table, abs(gap)) if norm == "max" else table + gap * gap), None
@@ -66,13 +67,8 @@ def _distances(queries: Array, points: Array, norm: Norm) -> Array:
 
 def _for_each_query(function: Callable[[Array], Array], queries: Array, points: int) -> Array:
     """`function(block)`, which compares queries with all points, and has the queries last."""
-    count = queries.shape[1]
-    blocks = math.ceil(count / max(_BLOCK_DISTANCES // points, _LEAST_BLOCK_ROWS))
-    # Padded to equal blocks, so that `function` is compiled once.
-    padded = jnp.pad(queries, ((0, 0), (0, -count % blocks)), "edge")
-    stacked = padded.reshape(len(queries), blocks, -1).swapaxes(0, 1)
-    results = lax.map(function, stacked).swapaxes(0, 1)
-    return results.reshape(len(results), -1)[:, :count]
+    size = max(_BLOCK_DISTANCES // points, _LEAST_BLOCK_ROWS)
+    return in_blocks(lambda block: [function(block.T).T], queries.T, size)[0].T
 
 
 def _count(chosen: Array, like: Array) -> Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.autodiff import primitive
+from divax._src.autodiff.primitive import Operation, Target
 from divax._src.core.sharding import broadcast_like
 
 Step = Callable[..., Sequence[Any]]
@@ -25,11 +25,11 @@ def routed(
     in_xla: Step, on_host: Step | None, results: Sequence[jax.ShapeDtypeStruct], *matrices: Array
 ) -> list[Array]:
     """`in_xla(*matrices)`, or on a CPU `on_host` of them as NumPy arrays. Both give matrices."""
-    return primitive.apply(_Routed(in_xla, on_host, tuple(results)), lax.stop_gradient(matrices))
+    return _Routed(in_xla, on_host, tuple(results))(lax.stop_gradient(matrices))
 
 
 @dataclass(frozen=True)
-class _Routed:
+class _Routed(Operation[Sequence[Array]]):
     in_xla: Step
     on_host: Step | None
     results: tuple[jax.ShapeDtypeStruct, ...]
@@ -40,7 +40,7 @@ class _Routed:
         zeros = (jnp.expand_dims(jnp.zeros(x.shape, x.dtype), axes) for x in self.results)
         return [broadcast_like(x, jnp.asarray(like)) for x in zeros]
 
-    def lower(self, matrices: Sequence[Array], target: primitive.Target) -> list[Array]:
+    def lower(self, matrices: Sequence[Array], target: Target) -> list[Array]:
         if matrices[0].ndim > 2:  # One data set at a time, so that vmap costs no memory.
             count = max(len(x) for x in matrices)
             stacks = [jnp.broadcast_to(x, (count, *x.shape[1:])) for x in matrices]
@@ -51,7 +51,7 @@ class _Routed:
         return _called_back(self.on_host, self.results, matrices)
 
     def jvp(self, matrices: Any, tangents: Any) -> tuple[list[Array], list[None]]:
-        return primitive.apply(self, matrices), [None] * len(self.results)
+        return self(matrices), [None] * len(self.results)
 
 
 def _called_back(

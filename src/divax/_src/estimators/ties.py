@@ -84,7 +84,11 @@ def prepared(measure: Measure, k: int, *samples: Matrix) -> Prepared:
         return Prepared(*_standardized(x, inlier), inlier, keep, no_cells)
 
     def with_ties() -> Prepared:
-        values = _without_rounding_errors(x)
+        values = x
+        if measure == "kl":
+            of_p, of_q = samples
+            values = xp.concatenate([_unrounded(of_p, of_q, 3), _unrounded(of_q, of_p, 4)], 1)
+        values = _without_rounding_errors(values)
         parts = xp.split(values, [samples[0].shape[1]], 1) if measure == "kl" else [values]
         keep = xp.concatenate([_without_resampled_copies(part) for part in parts], 1)
         numbers = xp.concatenate([places(part) for part in parts], 1)
@@ -149,6 +153,31 @@ def _tied(columns: Sorted, real: Matrix) -> Matrix:
     return real & (is_discrete | (columns.copies >= _SPIKE))
 
 
+def _even_gaps(columns: Sorted) -> Matrix:
+    """The entries whose value is as far from the one below as from the one above, as on a grid."""
+    below, above = columns.gaps_around(columns.first, columns.last)
+    return abs(below - above) < 0.03 * module_of(below).minimum(below, above)
+
+
+def _unrounded(x: Matrix, other: Matrix, stream: int) -> Matrix:
+    """`x`, spread over its steps in each column that is finely rounded where `other`'s is not.
+
+    Otherwise a source would drift from itself just by being stored with fewer digits.
+    """
+    xp = module_of(x)
+    columns = Sorted.of(x)
+    is_new = columns.gap > 0
+    is_grid = (count(is_new) >= 30) & (share(_even_gaps(columns), is_new) > 0.3)
+    is_rounded = is_grid & (share(columns.copies > 1, xp.ones_like(is_new)) > _DISCRETE_SHARE)
+    finer = Sorted.of(other)
+    is_finer = (count(finer.gap > 0) > 0.9 * other.shape[1]) & (
+        share(_even_gaps(finer), finer.gap > 0) < 0.1
+    )
+    step = xp.minimum(*columns.gaps_around(columns.first, columns.last))
+    step = unsorted(xp.where(is_rounded & is_finer, step, 0), columns.order)
+    return x + step * (noise(x, places(x), stream) - 0.5)
+
+
 def _without_rounding_errors(x: Matrix) -> Matrix:
     """With one value for each cluster such as 0.3, 0.1 + 0.2 and float32(0.3).
 
@@ -205,8 +234,7 @@ def _single_draws(x: Matrix, rows: EqualRows) -> Matrix:
     # A continuous column has many values, few copies of nearly all, and no grid of even gaps.
     is_new = columns.gap > 0
     is_rare = columns.copies <= _MOST_RESAMPLED
-    below, above = columns.gaps_around(columns.first, columns.last)
-    is_even = abs(below - above) < 0.03 * xp.minimum(below, above)
+    is_even = _even_gaps(columns)
     is_continuous = (
         (count(is_new) >= 30)
         & (share(is_rare, is_new) > 0.95)

@@ -56,7 +56,8 @@ def remaining_distance(
 ) -> tuple[Array, Array]:
     """The `distance` that a few line searches move Q, and the first gradient's largest entry."""
     unit = natural_units(model, first_units(model.start))
-    longest, horizon = _longest(model, unit), jnp.maximum(_HORIZON, 10 * tolerance)
+    longest = _longest(model, unit)
+    horizon = jnp.maximum(_HORIZON, 10 * tolerance)
 
     def search(carry: tuple[Array, Array, Array], iterations: Array) -> Any:
         x, first_gradient, last = carry
@@ -114,7 +115,8 @@ def remaining_distance_in_noise(
 
     turns = jnp.array([0, -1, 1], unit.dtype), keys[jnp.array([0, 1, 1])]
     direction, (steps, slopes, sizes) = lax.scan(visit, jnp.zeros_like(unit), turns)
-    (_, back, ahead), (_, behind, before) = steps, slopes
+    _, back, ahead = steps
+    _, behind, before = slopes
     rise = jnp.mean(before - behind)
     crossings = back - (ahead - back) * behind / rise
     lowest = jnp.sqrt(jnp.mean(crossings) ** 2 + jnp.var(crossings) / len(crossings))

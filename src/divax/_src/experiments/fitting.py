@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from optax import Params
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Categorical
 from divax._src.experiments.convergence import (
     distance,
@@ -21,8 +23,7 @@ from divax._src.experiments.free import FreeModel
 from divax._src.experiments.geometry import FlatModel, Model, log_probs
 from divax._src.experiments.loop import History, optimise
 from divax._src.experiments.optimizers import Optimizer
-from divax._src.experiments.problem import Inputs, Objective, Problem, Row, pose
-from divax._src.families.adapters import as_form
+from divax._src.experiments.task import Arrays, Objective, Row, Task, pose
 from divax._src.families.bernoulli import Bernoulli
 
 
@@ -45,17 +46,17 @@ class Fit(NamedTuple):
             each, along a new first axis.
     """
 
-    q: Any
-    params: Any
+    q: Distribution
+    params: Params
     converged: Array
     gradient: Array
     history: History
     remaining: Array
-    params_history: Any = None
+    params_history: Params = None
 
 
 def fit(
-    p: Any,
+    p: Distribution,
     objective: Objective | None = None,
     *,
     init: Any = None,
@@ -70,7 +71,7 @@ def fit(
     """Minimises `objective(p, q)` over Q, in a compiled loop.
 
     Without a `model`, Q is free and each row of a distribution `p` is a problem with its own
-    optimizer state. Otherwise there is one problem, and the mean of the objective is minimised.
+    optimizer state. Otherwise there is one task, and the mean of the objective is minimised.
 
     Args:
         p: The target: a distribution in any form, with classes last. Or, with `init`, anything
@@ -106,7 +107,7 @@ def default_tolerance(tolerance: float | None, key: Array | None) -> float:
 
 
 def fit_each(
-    p: Any,
+    p: Distribution,
     objectives: Sequence[Objective | None],
     init: Any,
     model: Model | None,
@@ -124,14 +125,14 @@ def fit_each(
     """
     if not 0 <= operator.index(steps) < 2**31 - 1:
         raise ValueError(f"steps must be 0 or more, and under 2**31, not {steps}.")
-    problem, inputs, init = pose(
+    task, inputs, init = pose(
         p, (*objectives, *witnesses), init, model, optimizer, key, steps, keep_params
     )
-    judged = dataclasses.replace(problem, objectives=problem.objectives[: len(objectives)])
+    judged = dataclasses.replace(task, objectives=task.objectives[: len(objectives)])
 
-    def one(inputs: Inputs) -> Fit:
-        check = functools.partial(_check_start, problem, inputs, init)
-        params, records = optimise(problem, inputs, init, progress, check)
+    def one(inputs: Arrays) -> Fit:
+        check = functools.partial(_check_start, task, inputs, init)
+        params, records = optimise(task, inputs, init, progress, check)
         values = records.history.objective
         if inputs.which >= len(objectives):
             inputs = inputs._replace(which=np.int32(0))
@@ -140,43 +141,43 @@ def fit_each(
         )
         return Fit(q, params, converged, size, records.history, remaining, records.params)
 
-    return [one(inputs._replace(which=np.int32(which))) for which in range(len(problem.objectives))]
+    return [one(inputs._replace(which=np.int32(which))) for which in range(len(task.objectives))]
 
 
-def _check_start(problem: Problem, inputs: Inputs, init: Any, params: Any, is_nan: bool) -> None:
+def _check_start(task: Task, inputs: Arrays, init: Any, params: Params, is_nan: bool) -> None:
     """Raises on invalid values, which the compiled loop can only turn into NaN."""
-    is_free = isinstance(problem.model, FreeModel)
+    is_free = isinstance(task.model, FreeModel)
     if is_nan:
-        p = problem.target(inputs)
-        q = init if is_free and init is not None else problem.model(params)
-        problem.terms(p, q)
-        if not problem.batch:
-            problem.for_rows(functools.partial(_evaluate, problem), inputs, params)
+        p = task.target(inputs)
+        q = init if is_free and init is not None else task.model(params)
+        task.terms(p, q)
+        if not task.batch:
+            task.for_rows(functools.partial(_evaluate, task), inputs, params)
     if is_free and any(np.isinf(x).any() for x in jax.tree.leaves(params)):
         raise ValueError(
             "init gives a class no mass, which no step can change. Give each class a little."
         )
 
 
-def _evaluate(problem: Problem, row: Row, params: Any) -> Array:
-    return problem.objectives[row.which](*problem.arguments(row, row.key, params))
+def _evaluate(task: Task, row: Row, params: Params) -> Array:
+    return task.objectives[row.which](*task.arguments(row, row.key, params))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _judge(problem: Problem, inputs: Inputs, params: Any, values: Array, tolerance: float) -> Any:
-    judge = functools.partial(_judge_row, problem, tolerance)
-    q, size, remaining = problem.for_rows(judge, inputs, params, values[0], values[-1])
+def _judge(task: Task, inputs: Arrays, params: Params, values: Array, tolerance: Array) -> Any:
+    judge = functools.partial(_judge_row, task, tolerance)
+    q, size, remaining = task.for_rows(judge, inputs, params, values[0], values[-1])
     return q, remaining <= tolerance, size, remaining
 
 
 def _judge_row(
-    problem: Problem, tolerance: Any, row: Row, params: Any, first: Array, last: Array
+    task: Task, tolerance: Array, row: Row, params: Params, first: Array, last: Array
 ) -> tuple[Any, Array, Array]:
     """The final Q, the gradient's largest entry, and `Fit.remaining`."""
-    model = FlatModel(problem.model, lax.stop_gradient(params))
+    model = FlatModel(task.model, lax.stop_gradient(params))
 
     def gradient(x: Array, key: Array | None = None) -> Array:
-        values, tree = problem.values_and_gradient(row, key, model.unflatten(x))
+        values, tree = task.values_and_gradient(row, key, model.unflatten(x))
         slopes = lax.stop_gradient(model.flatten(tree))
         # Past the edge of a family's support, the objective is infinite and its slope may not be.
         has_edges = not isinstance(model.origin, Categorical)
@@ -186,15 +187,15 @@ def _judge_row(
         remaining, size = remaining_distance(gradient, model, tolerance)
     else:
         # About as many keys as the fit had, so that the test is as precise as the fit can be.
-        count = min(max(problem.steps // 2, 256), 4096)
-        keys = jax.random.split(jax.random.fold_in(row.key, problem.steps + 1), (2, count))
+        count = min(max(task.steps // 2, 256), 4096)
+        keys = jax.random.split(jax.random.fold_in(row.key, task.steps + 1), (2, count))
         remaining, size = remaining_distance_in_noise(gradient, model, tolerance, keys)
-    q = as_form(problem.model(params), "the model's result")
-    if row.key is None and (ideal := problem.ideal(row, params)) is not None:
+    q = as_form(task.model(params), "the model's result")
+    if row.key is None and (ideal := task.ideal(row, params)) is not None:
         # A slope cannot tell an optimum from a plateau, such as a saturated softmax. P itself can.
-        best = jnp.mean(problem.values(row, None, ideal))
+        best = jnp.mean(task.values(row, None, ideal))
         is_better = jnp.mean(last) - best > tolerance * abs(jnp.mean(first) - best)
-        apart = distance(problem.model(ideal), q).astype(remaining.dtype)
+        apart = distance(task.model(ideal), q).astype(remaining.dtype)
         remaining = jnp.maximum(remaining, jnp.where(is_better, apart, 0))
     remaining = jnp.where(jnp.isfinite(size) & jnp.isfinite(last).all(), remaining, jnp.nan)
     final: Any = q

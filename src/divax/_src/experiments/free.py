@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from optax import Params
 
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.labels import Labels
@@ -22,7 +23,7 @@ def _parts(form: Form) -> dict[str, Form]:
     return {name: x for name, x in vars(form).items() if isinstance(x, Form)}
 
 
-def to_parameters(form: Form) -> Any:
+def to_parameters(form: Form) -> Params:
     """The numbers that stand for `form`: logits, or a family's `to_real`. No two rows share any."""
     if parts := _parts(form):
         return {name: to_parameters(part) for name, part in parts.items()}
@@ -34,7 +35,8 @@ def to_parameters(form: Form) -> Any:
             f"A {type(form).__name__} has no free parameters. Pass model=, a function from your "
             "own parameters to Q, and their first values as init=."
         )
-    dtype, batch = working_dtype(*form.parameters.values()), form.batch_shape
+    dtype = working_dtype(*form.parameters.values())
+    batch = form.batch_shape
 
     def whole(name: str, x: Array) -> Array:
         return jnp.broadcast_to(x, batch + x.shape[x.ndim - form.event_ranks[name] :]).astype(dtype)
@@ -42,7 +44,7 @@ def to_parameters(form: Form) -> Any:
     return form.with_fields({n: whole(n, x) for n, x in form.parameters.items()}).to_real()
 
 
-def from_parameters(like: Form, parameters: Any) -> Form:
+def from_parameters(like: Form, parameters: Params) -> Form:
     """The inverse of `to_parameters`, which reads only the kind of `like`."""
     if parts := _parts(like):
         return like.with_fields({n: from_parameters(x, parameters[n]) for n, x in parts.items()})
@@ -58,7 +60,7 @@ class FreeModel:
 
     structure: Any
 
-    def __call__(self, parameters: Any) -> Form:
+    def __call__(self, parameters: Params) -> Form:
         return from_parameters(
             self.structure.unflatten([0] * self.structure.num_leaves), parameters
         )

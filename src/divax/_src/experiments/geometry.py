@@ -13,24 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from optax import Params
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.pairing import log_probabilities
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.form import Form, working_dtype
-from divax._src.families.adapters import Distribution, as_form
 from divax._src.families.mixture import Mixture
 from divax._src.measures.kl import kl_divergence
 
-Model = Callable[[Any], Distribution]
+Model = Callable[[Params], Distribution]
 
 # Keeps F invertible where parameters are redundant, as a shift of all logits is.
 DAMPING = 1e-5
 # Each sweep halves the error in log(unit), so these cover float32's range.
 SWEEPS = 8
 # A line search bisects log2(step), where a step of 1 is a unit of some parameter.
-_SHORTEST, _BISECTIONS = -60.0, 11
+_SHORTEST = -60.0
+_BISECTIONS = 11
 
 
 def log_probs(q: Categorical) -> Array:
@@ -55,7 +57,8 @@ def separation(a: Form, b: Form) -> Array:
         return separation(a.weights, b.weights) + jnp.mean(parts.sum(-1))
     if not (isinstance(a, Categorical) and isinstance(b, Categorical)):
         return jnp.mean(kl_divergence(a, b))
-    log_a, log_b = log_probs(a), log_probs(b)
+    log_a = log_probs(a)
+    log_b = log_probs(b)
     mass = jnp.exp(log_a)
     terms = jnp.exp(log_b) - mass + mass * jnp.where(mass > 0, log_a - log_b, 0)
     return jnp.mean(terms.sum(-1))
@@ -70,18 +73,18 @@ class FlatModel:
         rows: How many distributions Q holds.
     """
 
-    def __init__(self, model: Model, params: Any) -> None:
+    def __init__(self, model: Model, params: Params) -> None:
         self._model = model
         self._stored, self._unravel = _ravel(params)
         self.start = self.flatten(params)
         self.origin = self(self.start)
         self.rows = math.prod(self.origin.batch_shape)
 
-    def flatten(self, tree: Any) -> Array:
+    def flatten(self, tree: Params) -> Array:
         """A pytree like the parameters, as a vector."""
         return _ravel(tree)[0].astype(working_dtype(self._stored))
 
-    def unflatten(self, x: Array) -> Any:
+    def unflatten(self, x: Array) -> Params:
         """The inverse of `flatten`."""
         return self._unravel(x.astype(self._stored.dtype))
 
@@ -99,13 +102,13 @@ class FlatModel:
         return jnp.log2(jnp.maximum(jnp.max(spacing / unit), 1))
 
 
-def _ravel(tree: Any) -> tuple[Array, Callable[[Array], Any]]:
+def _ravel(tree: Params) -> tuple[Array, Callable[[Array], Any]]:
     with jax.numpy_dtype_promotion("standard"):
         flat, unravel = ravel_pytree(tree)
     return flat, jax.numpy_dtype_promotion("standard")(unravel)
 
 
-def first_units(params: Any) -> Array:
+def first_units(params: Params) -> Array:
     """A guess for `natural_units` to refine."""
     flat = _ravel(params)[0]
     return jnp.maximum(abs(flat), 1).astype(working_dtype(flat))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from optax import Params
 
 from divax._src.core.form import Form, positive_integer
 from divax._src.experiments.geometry import (
@@ -58,10 +59,10 @@ def natural_gradient(
 
     Args:
         learning_rate: A number or a schedule. For cross-entropy or KL in nats, 1 is a Newton step
-            near the optimum. A step is cut to about a nat, until a parameter has moved the same way
-            ten times; then it may double. With `None`, a line search of 12 gradients sets each
-            step, whatever the scale of the loss. `update` then needs `value_fn=`, the loss as a
-            function of the parameters.
+            near the optimum. Steps start cautiously, changing Q by about one nat, and grow in a
+            parameter that keeps moving the same way. With `None`, a line search of 12 gradients
+            sets each step, whatever the scale of the loss. `update` then needs `value_fn=`, the
+            loss as a function of the parameters.
         model: A function from parameters to Q. `fit` supplies its own.
         damping: λ.
         iterations: The most conjugate-gradient iterations in a step.
@@ -92,20 +93,20 @@ def natural_gradient(
     if not damping >= 0:
         raise ValueError(f"damping must be 0 or more, not {damping}.")
 
-    def init(params: Any) -> NaturalGradientState:
+    def init(params: Params) -> NaturalGradientState:
         unit = first_units(params)
         zeros = jnp.zeros_like(unit)
         return NaturalGradientState(jnp.zeros((), jnp.int32), unit, zeros, zeros)
 
     def update(
-        updates: Any,
+        updates: Params,
         state: NaturalGradientState,
-        params: Any = None,
+        params: Params = None,
         *,
         model: Model | None = model,
-        value_fn: Callable[[Any], Array] | None = None,
+        value_fn: Callable[[Params], Array] | None = None,
         mean_over: int | None = None,
-        **_: Any,
+        **_: object,
     ) -> tuple[Any, NaturalGradientState]:
         if params is None or model is None:
             raise ValueError(

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Categorical, Dense
 from divax._src.categorical.logits import Logits
 from divax._src.core.form import Form
 from divax._src.experiments.fitting import Fit, default_tolerance, fit_each
 from divax._src.experiments.geometry import Model, log_probs
 from divax._src.experiments.optimizers import Optimizer
-from divax._src.experiments.problem import Objective
-from divax._src.families.adapters import Distribution, as_form
+from divax._src.experiments.task import Objective
 from divax._src.measures.chi_squared import chi_squared_divergence
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.hellinger import hellinger_distance
@@ -88,7 +88,7 @@ class ObjectiveComparison(NamedTuple):
         checks: What should hold of them. The first is that every run converged.
     """
 
-    p: Any
+    p: Distribution
     fits: dict[str, Fit]
     checks: tuple[Check, ...]
 
@@ -146,7 +146,7 @@ def by_name(objectives: Objectives) -> dict[str, Objective]:
 
 
 def compare_objectives(
-    p: Any,
+    p: Distribution,
     objectives: Objectives | None = None,
     *,
     init: Any = None,
@@ -183,7 +183,8 @@ def compare_objectives(
     fits = fit_each(
         p, goals, init, model, optimizer, steps, tolerance, key, keep_params, progress, textbook
     )
-    bound, own = default_tolerance(tolerance, key), dict(zip(named, fits, strict=False))
+    bound = default_tolerance(tolerance, key)
+    own = dict(zip(named, fits, strict=False))
     runs = "both runs converge" if len(own) == 2 else "every run converges"
     checks = [Check(f"{runs} (distance left)", largest([x.remaining for x in own.values()]), bound)]
     if has_both:
@@ -218,7 +219,8 @@ def _agreement(ce: Fit, kl: Fit, textbook: list[Fit], bound: float, is_free: boo
 GRID = np.linspace(-4, 4, 49, dtype=np.float32)
 # The weight and the centre of each of the narrow family's two target bumps.
 BUMPS = ((0.4, -1.7), (0.6, 1.5))
-_NEAR_ONE_BUMP, _OVER_BOTH = np.array([1.0, -0.5]), np.array([0.0, 0.5])
+_NEAR_ONE_BUMP = np.array([1.0, -0.5])
+_OVER_BOTH = np.array([0.0, 0.5])
 
 
 def _final_value(result: Fit) -> float:
@@ -234,17 +236,17 @@ def _one_bump(params: Array) -> Logits:
     return Logits(-0.5 * ((jnp.asarray(GRID, params.dtype) - centre) * jnp.exp(-log_width)) ** 2)
 
 
-def mass_on_smaller_bump(q: Any) -> float:
+def mass_on_smaller_bump(q: Distribution) -> float:
     """How much of a distribution on `GRID` lies nearer to the smaller bump. P has 0.4 there."""
     return float(np.asarray(q)[np.mean([at for _, at in BUMPS]) > GRID].sum())
 
 
-def covers_both(q: Any) -> bool:
+def covers_both(q: Distribution) -> bool:
     """Whether a Q of the narrow family has a tenth of its mass near each bump."""
     return 0.1 < mass_on_smaller_bump(q) < 0.9
 
 
-def behaviour(q: Any) -> str:
+def behaviour(q: Distribution) -> str:
     """`covers_both`, in words."""
     return "covers both modes" if covers_both(q) else "seeks one mode"
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from optax import OptState, Params
 
 from divax._src.experiments.geometry import Model
 from divax._src.experiments.natural import NaturalGradientState, natural_gradient
@@ -34,18 +35,19 @@ def optimizer_for(steps: int, has_units: bool, is_noisy: bool) -> optax.Gradient
         return natural_gradient() if has_units else default_optimizer(steps)
     # A steady rate to travel, then a decay that averages the noise of a quarter of the steps.
     steps = max(steps, 10)
-    first, hold = 0.5 if has_units else 0.1, steps // 5
+    first = 0.5 if has_units else 0.1
+    hold = steps // 5
     rate = optax.exponential_decay(first, steps - hold, min(2 / steps / first, 1), hold)
     return natural_gradient(rate) if has_units else optax.adam(rate)
 
 
-def _states(state: Any, kind: type) -> list[Any]:
+def _states(state: OptState, kind: type) -> list[Any]:
     """The states of this kind within a chain or a wrapper."""
     found = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
     return [x for x in found if isinstance(x, kind)]
 
 
-def begin(optimizer: Optimizer, params: Any) -> tuple[Any, Any]:
+def begin(optimizer: Optimizer, params: Params) -> tuple[Params, OptState]:
     """The iterate that the optimizer updates, and its first state."""
     doubled = optax.LookaheadParams.init_synced(params)
     # Only its state shows that an optimizer wants these. One that refuses them does not.
@@ -55,12 +57,12 @@ def begin(optimizer: Optimizer, params: Any) -> tuple[Any, Any]:
     return params, optimizer.init(params)
 
 
-def trained_params(iterate: Any) -> Any:
+def trained_params(iterate: Params) -> Params:
     """The parameters at which the optimizer wants the gradient."""
     return iterate.fast if isinstance(iterate, optax.LookaheadParams) else iterate
 
 
-def final_params(iterate: Any, state: Any) -> Any:
+def final_params(iterate: Params, state: OptState) -> Params:
     """The parameters that the optimizer would have you keep. For most, the iterate itself."""
     params = iterate.slow if isinstance(iterate, optax.LookaheadParams) else iterate
     for own in _states(state, optax.contrib.SAMState):
@@ -72,7 +74,7 @@ def final_params(iterate: Any, state: Any) -> Any:
     return params
 
 
-def _averaged(state: Any, param: Array, z: Any) -> Array:
+def _averaged(state: OptState, param: Array, z: Params) -> Array:
     if isinstance(z, optax.MaskedNode):  # Another optimizer has this parameter.
         return param
     return optax.contrib.schedule_free_eval_params(state._replace(z=z), param).astype(param.dtype)
@@ -80,13 +82,13 @@ def _averaged(state: Any, param: Array, z: Any) -> Array:
 
 def advance(
     optimizer: Optimizer,
-    iterate: Any,
-    state: Any,
-    loss: Callable[[Any], Array],
+    iterate: Params,
+    state: OptState,
+    loss: Callable[[Params], Array],
     model: Model,
     values: Array,
-    gradient: Any,
-) -> tuple[Any, Any]:
+    gradient: Params,
+) -> tuple[Params, OptState]:
     """The next iterate and state. `loss` is the mean of `values`, and has this `gradient`."""
     # Line searches and SAM refuse keywords that they do not know, so each gets only its own.
     extras: dict[str, Any] = {"value": jnp.mean(values), "grad": gradient, "value_fn": loss}

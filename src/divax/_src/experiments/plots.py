@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Dense
 from divax._src.core.form import Form
 from divax._src.experiments.fitting import Fit
 from divax._src.experiments.geometry import log_probs
 from divax._src.experiments.objectives import ObjectiveComparison, behaviour
 from divax._src.experiments.samples import LearningCurve
-from divax._src.families.adapters import as_form
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -141,7 +141,7 @@ def _draw_objectives(panel: "Axes", fits: Mapping[str, Fit]) -> None:
 Curves = list[tuple[str | None, np.ndarray, np.ndarray]]
 
 
-def _curves(p: Any, fits: Mapping[str, Fit]) -> Curves:
+def _curves(p: Distribution, fits: Mapping[str, Fit]) -> Curves:
     """The name, outcomes and probabilities of each Q and of P, whose name is `None`."""
     first = next(iter(fits.values()))
     is_known = p is not None and first.history.kl_divergence is not None
@@ -166,7 +166,7 @@ def _curves(p: Any, fits: Mapping[str, Fit]) -> Curves:
     return [(name, x, np.exp(form.log_prob(x.astype(np.float32)))) for name, form in forms.items()]
 
 
-def _is_over_one_number(form: Any) -> bool:
+def _is_over_one_number(form: Distribution) -> bool:
     try:
         sample = jax.eval_shape(form.sample, jax.random.key(0))
     except (AttributeError, NotImplementedError, TypeError):

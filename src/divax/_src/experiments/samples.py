@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.base import Dense
 from divax._src.categorical.weights import Counts
 from divax._src.core.form import positive_integer
@@ -19,7 +20,6 @@ from divax._src.experiments.fitting import fit
 from divax._src.experiments.geometry import log_probs
 from divax._src.experiments.objectives import Check, largest
 from divax._src.experiments.optimizers import Optimizer
-from divax._src.families.adapters import Distribution, as_form
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.entropy import entropy
 from divax._src.measures.kl import kl_divergence
@@ -106,7 +106,8 @@ def learning_curve(
     histograms = Counts(counts.astype(np.float32))
     fits = fit(histograms, cross_entropy, init=init, optimizer=optimizer, steps=steps)
     kl = np.asarray(kl_divergence(form, fits.q), np.float64)
-    mean, predicted = kl.mean(-1), freedom / (2 * sizes)
+    mean = kl.mean(-1)
+    predicted = freedom / (2 * sizes)
     with np.errstate(invalid="ignore"):
         error = kl.std(-1, ddof=1) / math.sqrt(trials)
     checks = (

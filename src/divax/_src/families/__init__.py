@@ -1,1 +1,1 @@
-"""Family families, each in one file with its constraints and closed forms."""
+"""Parametric families, each in one file with its parameters and closed forms."""

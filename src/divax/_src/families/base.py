@@ -1,9 +1,10 @@
 """The base of the parametric families."""
 
-import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeVar
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +12,18 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison, poison_computed
-from divax._src.backends.elementwise import closed_form_values
-from divax._src.backends.fusion import fused
-from divax._src.core.call import Batch
+from divax._src.autodiff.slopes import with_value
+from divax._src.backends.operation import fused
 from divax._src.core.constraints import POSITIVE, Constraint, layout_of_events
-from divax._src.core.debugging import explain
+from divax._src.core.debugging import checked
 from divax._src.core.form import Form, Numbers, real_array, working_dtype
 from divax._src.core.indexes import check_indexes
-from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout, Shape, as_shape, broadcast_samples, with_rank
-from divax._src.core.precision import in_host_precision, read_once
+from divax._src.core.precision import read_once
 from divax._src.core.problems import Problem, any_of
-from divax._src.core.reduction import Reducer
-from divax._src.families.dispatch import register
 from divax._src.families.points import Chart, Point, log_prob_from
 from divax._src.numerics.ratio import is_from_zero_to
 
-Result = TypeVar("Result")
 NOT_NEGATIVE = replace(
     POSITIVE,
     holds=lambda x: is_from_zero_to(x, float(jnp.finfo(x.dtype).max)),
@@ -35,8 +31,55 @@ NOT_NEGATIVE = replace(
 )
 
 
+class Parameter:
+    """Declares a parameter of a `Family`, in the constructor's order, with its valid values.
+
+    The constructor takes any numbers for it, and the attribute is an array.
+
+    Examples:
+        >>> from divax import extend
+        >>> class Rayleigh(extend.Family):
+        ...     scale: extend.Parameter = extend.Parameter(extend.POSITIVE)
+        >>> Rayleigh([1.0, 2.0]).scale.shape
+        (2,)
+    """
+
+    def __init__(self, constraint: Constraint) -> None:
+        self.constraint = constraint
+
+    def __set_name__(self, family: type["Family"], name: str) -> None:
+        family.constraints = {**family.constraints, name: self.constraint}
+
+    if TYPE_CHECKING:
+
+        def __get__(self, form: object, family: type) -> Array: ...
+        def __set__(self, form: object, value: Numbers) -> None: ...
+
+
+class Alternative(Parameter):
+    """A parameter that another may stand in for, and which is then `None`."""
+
+    def __set_name__(self, family: type["Family"], name: str) -> None:
+        super().__set_name__(family, name)
+        setattr(family, name, None)
+
+    if TYPE_CHECKING:
+
+        def __get__(self, form: object, family: type) -> Array | None: ...  # type: ignore[override]
+        def __set__(self, form: object, value: Numbers | None) -> None: ...
+
+
+class Conversion(NamedTuple):
+    """Lets the family `source` pair with `target`, as the member of it that `convert` gives."""
+
+    source: type["Family"]
+    target: type["Family"]
+    convert: Callable[[Any], "Family"]
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(Parameter,))
 class Family(Form):
-    """A parametric form. A subclass states its parameters' constraints, and its closed forms.
+    """A parametric form. A subclass declares each `Parameter`, and defines its closed forms.
 
     It is then an immutable pytree, and the measures give it broadcasting, validation, every
     keyword and every transform. Define any of these methods:
@@ -56,15 +99,18 @@ class Family(Form):
     batch rank, with valid values in the masked rows, and need not care about invalid ones.
 
     Attributes:
-        constraints: Each parameter's name and valid values, in the constructor's order.
+        constraints: Each parameter's name and valid values, in the constructor's order. Each
+            `Parameter` adds its own. They may be given as one dict instead.
         cpu_kernel: Whether elementwise formulas are compiled into a CPU kernel. Turn it off if
             they are so long that the first call is slow.
         reparameterized: Whether samples carry gradients in the parameters.
+        fixed_support: Whether no parameter moves an edge of the support. Monte Carlo gradients
+            need that if float samples are not reparameterised, and in a `Mixture`.
 
     Examples:
         >>> from divax import extend
         >>> class Rayleigh(extend.Family):
-        ...     constraints = {"scale": extend.POSITIVE}
+        ...     scale: extend.Parameter = extend.Parameter(extend.POSITIVE)
         ...
         ...     def _kl_divergence(self, q):
         ...         ratio = (self.scale / q.scale) ** 2
@@ -76,8 +122,10 @@ class Family(Form):
     constraints: ClassVar[Mapping[str, Constraint]] = {}
     cpu_kernel: ClassVar[bool] = True
     reparameterized: ClassVar[bool] = False
+    fixed_support: ClassVar[bool] = True
     # The charts whose points `_score` reads. With none, draws are rounded and go to `_log_prob`.
     _charts: ClassVar[tuple[Chart, ...]] = ()
+    __signature__: ClassVar[inspect.Signature | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -90,9 +138,16 @@ class Family(Form):
             )
         if "_charts" not in vars(cls) and vars(cls).keys() & {"_log_prob", "_sample"}:
             cls._charts = ()  # It is another distribution than the one it inherits from.
-        for name in ("cross_entropy", "kl_divergence", "renyi_divergence"):
-            if f"_{name}" in vars(cls):
-                register(name, cls, cls, vars(cls)[f"_{name}"])
+        if "fixed_support" not in vars(cls) and "_log_prob" in vars(cls) and not cls._charts:
+            cls.fixed_support = False  # Nothing tells, and a wrong guess would bias a gradient.
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        declared = [inspect.Parameter(name, kind, annotation=Numbers) for name in cls.constraints]
+        cls.__signature__ = inspect.Signature(declared) if cls.__init__ is Family.__init__ else None
+
+    @classmethod
+    def _conversions(cls) -> Sequence[Conversion]:
+        """The ways in which this family pairs with another."""
+        return ()
 
     def __init__(self, *values: Any, **named: Any) -> None:
         given = dict(zip(self.constraints, values, strict=False))
@@ -122,13 +177,13 @@ class Family(Form):
             >>> print(dx.Normal(0.0, 1.0).log_prob([0.0, 2.0]))
             [-0.919 -2.919]
         """
-        x = real_array(x, "x")
         check_indexes({"the distribution": self, "x": x}, event_ranks={"x": len(self.event_shape)})
+        x = real_array(x, "x")
         # x was rounded to its own dtype, or to that of the samples if that is coarser.
         dtypes = [jax.dtypes.canonicalize_dtype(working_dtype(*self.parameters.values()))]
         dtypes += [x.dtype] if jnp.issubdtype(x.dtype, jnp.floating) else []
         point = Point(x, stored_as=min(dtypes, key=lambda dtype: np.dtype(dtype).itemsize))
-        return self._if_valid(in_host_precision(_score, self, point))
+        return self._score_points(point)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Samples, of shape `shape + batch_shape + event_shape`.
@@ -139,7 +194,7 @@ class Family(Form):
             >>> dx.Normal(jnp.zeros(3), 1.0).sample(jax.random.key(0), (5,)).shape
             (5, 3)
         """
-        return self._if_valid(_sample(self, key, as_shape(shape)), as_values=True)
+        return checked(partial(_sample, shape=as_shape(shape)), _value_problems, self, key)
 
     def sample_and_log_prob(
         self, key: Array, shape: int | Sequence[int] = ()
@@ -159,7 +214,8 @@ class Family(Form):
             >>> print(x.min(), f"{-log_prob.mean():.0f}")  # The entropy is -37.2.
             1.0 -37
         """
-        return self._if_valid(_sample_and_log_prob(self, key, as_shape(shape)), as_values=True)
+        draw = partial(_sample_and_log_prob, shape=as_shape(shape))
+        return checked(draw, _value_problems, self, key)
 
     def mode(self) -> Array:
         """The likeliest value of each row, of shape `batch_shape + event_shape`.
@@ -170,13 +226,13 @@ class Family(Form):
             >>> print(dx.Gamma([0.5, 3.0], 2.0).mode())
             [0. 1.]
         """
-        return self._if_valid(_mode(self), as_values=True)
+        return checked(_mode, _value_problems, self)
 
     def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
-        return self._if_valid(_draw(self, key, shape))
+        return checked(partial(_draw, shape=shape), _problems, self, key)
 
     def _score_points(self, point: Point) -> Array:
-        return self._if_valid(_score(self, point))
+        return checked(_score, _problems, self, point)
 
     def _log_prob(self, x: Array) -> Array:
         return self._score(Point(x))
@@ -189,7 +245,7 @@ class Family(Form):
         raise TypeError(f"{type(self).__name__} has no density. Give its class a _log_prob method.")
 
     def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array | None]:
-        """Points; and if they are reparameterised, their scores, straight from the noise.
+        """Draws, and their log-densities from the noise; or `None`, if not reparameterised.
 
         `_score` would take the centre off again, and its gradient would cancel.
         """
@@ -201,20 +257,6 @@ class Family(Form):
     def _value_violations(self) -> Iterator[Problem]:
         """As `violations`, for valid rows whose values are more than their dtype holds."""
         yield from ()
-
-    def _if_valid(self, checked: tuple[Result, Array], as_values: bool = False) -> Result:
-        result, any_invalid = checked
-
-        def problems() -> Iterator[Problem]:
-            form = read_once(lax.stop_gradient(self))
-            name = type(self).__name__
-            layout = family_layout({name: form})
-            yield from form.problems(name, layout)
-            for rows, sentence in form.arranged(layout)._value_violations() if as_values else ():
-                yield Problem(rows[..., None], f"{name}'s {sentence}")
-
-        explain(any_invalid, problems)
-        return result
 
     def to_real(self) -> dict[str, Array]:
         """The parameters as unconstrained numbers, which an optimizer can move freely."""
@@ -261,6 +303,21 @@ def cross_entropy_from(direct: Array, entropy: Array, kl: Array) -> Array:
     return jnp.where(kl < 0.25, entropy + kl, direct)
 
 
+def nan_if_invalid(value: Array, forms: Sequence[Family]) -> Array:
+    """`value`, with NaN in the arranged forms' invalid rows, and in all their gradients there.
+
+    The link is 0. It lets the NaN reach a parameter that the value does not read, such as a `loc`.
+    """
+    valid = reduce(jnp.logical_and, (form.valid for form in forms))
+    inputs = [
+        x.sum(tuple(range(-form.event_ranks[name], 0)))
+        for form in forms
+        for name, x in form.parameters.items()
+    ]
+    link = with_value(0.0, jnp.where(valid, 0, reduce(jnp.add, inputs)))
+    return poison(value + link, valid)
+
+
 def family_layout(forms: Mapping[str, Family]) -> Layout:
     """The layout of a call on parametric forms."""
     return layout_of_events(
@@ -270,6 +327,17 @@ def family_layout(forms: Mapping[str, Family]) -> Layout:
             for parameter, x in form.parameters.items()
         }
     )
+
+
+def _problems(form: Family, *_: object) -> Iterator[Problem]:
+    name = type(form).__name__
+    return form.problems(name, family_layout({name: form}))
+
+
+def _value_problems(form: Family, *_: object) -> Iterator[Problem]:
+    yield from _problems(form)
+    for rows, sentence in _for_draws(form, ())[0]._value_violations():
+        yield Problem(rows[..., None], f"{type(form).__name__}'s {sentence}")
 
 
 @jax.jit
@@ -285,13 +353,13 @@ def _score(form: Family, point: Point) -> tuple[Array, Array]:
     form = form.arranged(Layout(batch, 0, len(batch), dtype))
     point = jax.tree.map(lambda x: with_rank(x, len(batch + event)), point)
 
-    def checked(form: Family, point: Point) -> list[Array]:
+    def scores(form: Family, point: Point) -> list[Array]:
         point = point.astype(dtype)
         known = ~jnp.isnan(point.coordinate).any(tuple(range(-len(event), 0)))
         return [poison(_in_best_chart(form, point), form.valid & known)]
 
     kernel = form.cpu_kernel and batch and not event
-    (values,) = fused(checked, form, point) if kernel else checked(form, point)
+    (values,) = fused(scores, form, point) if kernel else scores(form, point)
     return jnp.broadcast_to(values, batch), ~form.valid.all()
 
 
@@ -317,11 +385,16 @@ def _marked(x: Array, valid: Array) -> Array:
     return poison_computed(x, valid)
 
 
+def _zero_if_valid(form: Family) -> Array:
+    dtype = working_dtype(*form.parameters.values())
+    return nan_if_invalid(jnp.zeros_like(form.valid, dtype), [form])
+
+
 def _has_values(form: Family) -> Array:
     return ~any_of([~form.valid, *(rows for rows, _ in form._value_violations())])
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnums=2)
 def _draw(form: Family, key: Array, shape: Shape) -> tuple[tuple[Point, Array], Array]:
     form, shape = _for_draws(form, shape)
     point, scores = (
@@ -329,18 +402,18 @@ def _draw(form: Family, key: Array, shape: Shape) -> tuple[tuple[Point, Array], 
     )
     if not form.reparameterized:
         point = lax.stop_gradient(point)
-    scores = _score(form, point)[0] if scores is None else poison_computed(scores, form.valid)
+    scores = _score(form, point)[0] if scores is None else scores + _zero_if_valid(form)
     return (point, jnp.broadcast_to(scores, shape)), ~form.valid.all()
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnums=2)
 def _sample(form: Family, key: Array, shape: Shape) -> tuple[Array, Array]:
     form, shape = _for_draws(form, shape)
     valid = _has_values(form)
     return _marked(form._sample(key, shape), valid), ~valid.all()
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnums=2)
 def _sample_and_log_prob(
     form: Family, key: Array, shape: Shape
 ) -> tuple[tuple[Array, Array], Array]:
@@ -355,38 +428,3 @@ def _mode(form: Family) -> tuple[Array, Array]:
     valid = _has_values(form)
     x = _marked(with_rank(form._mode(), len(batch + form.event_shape)), valid)
     return jnp.broadcast_to(x, batch + form.event_shape), ~valid.all()
-
-
-def family_batch(
-    formula: Callable[..., Sequence[Array]],
-    forms: Mapping[str, Family],
-    keywords: Keywords,
-    summed: bool = False,
-) -> Batch:
-    """The batch of `formula(*forms, **parameters)`. `summed` is as in `closed_form_values`."""
-    p = next(iter(forms.values()))
-    if keywords.implementation not in (None, "xla") or keywords.axis_name is not None:
-        raise ValueError(
-            f"{type(p).__name__} has no kernel or class axis. "
-            "Leave implementation and axis_name unset."
-        )
-    if keywords.axis != -1:
-        raise ValueError(f"{type(p).__name__} has no class axis to move. Leave axis=-1.")
-    layout = family_layout(forms)
-    kernel = keywords.implementation is None and all(
-        form.cpu_kernel and not any(form.event_ranks.values()) for form in forms.values()
-    )
-
-    def checked(arranged: Sequence[Family], **parameters: Array) -> list[Array]:
-        valid = functools.reduce(jnp.logical_and, (form.valid for form in arranged))
-        return [poison(x, valid) for x in formula(*arranged, **parameters)]
-
-    def values(reducer: Reducer) -> list[Array]:
-        arranged = [form.arranged(layout, reducer.keep) for form in forms.values()]
-        return closed_form_values(checked, arranged, layout.batch, reducer.masked(), kernel, summed)
-
-    def problems() -> Iterator[Problem]:
-        for name, form in forms.items():
-            yield from form.problems(name, layout)
-
-    return Batch(layout, values, problems)

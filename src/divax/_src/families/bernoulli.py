@@ -21,15 +21,15 @@ from divax._src.categorical.weights import WeightRows, widen
 from divax._src.core.constraints import UNIT_INTERVAL, Constraint
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Layout, Shape
-from divax._src.families.base import Family
+from divax._src.families.base import Alternative, Family
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.ratio import (
     Ratio,
     divide,
-    fused_divide,
     is_positive,
     log1p_excess_near_zero,
     minus_log_odds,
+    quotient,
     saturate,
 )
 from divax._src.numerics.series import exp_remainder
@@ -60,7 +60,7 @@ class _Probs(NamedTuple):
         return slope
 
     def from_log_odds(self, slope: Array) -> Array:
-        """The same, from a derivative in the log-odds: `slope / (x (1 - x))`."""
+        """The chain rule from a derivative in the log-odds: `slope / (x (1 - x))`."""
         # The product would flush a subnormal.
         return divide(slope, jnp.where(self.x < 1e-30, self.x, self.x * (1 - self.x)))
 
@@ -79,7 +79,7 @@ class _Logits(NamedTuple):
 
     def chance(self, yes: Array | bool) -> Array:
         odds = self._long_odds()
-        return jnp.where(self.leans_yes() == yes, 1, odds) * (fused_divide(1, 1 + odds))
+        return jnp.where(self.leans_yes() == yes, 1, odds) * (quotient(1.0, 1 + odds))
 
     def surprise(self, yes: Array | bool) -> Array:
         odds = self._long_odds()
@@ -91,7 +91,7 @@ class _Logits(NamedTuple):
 
     def from_chance(self, slope: Array) -> Array:
         odds = self._long_odds()
-        return slope * (odds * jnp.square(fused_divide(1, 1 + odds)))
+        return slope * (odds * jnp.square(quotient(1.0, 1 + odds)))
 
     def from_log_odds(self, slope: Array) -> Array:
         return slope
@@ -135,7 +135,8 @@ def _chance_gap(p: _Side, q: _Side) -> Array:
     """The difference q - p. For a small gap δ in the log-odds, it is q (1 - p) (1 - e^-δ)."""
     if isinstance(p, _Probs) and isinstance(q, _Probs):
         return q.x - p.x
-    gap, rare = _gap(p, q), ~p.leans_yes()
+    gap = _gap(p, q)
+    rare = ~p.leans_yes()
     near = q.chance(True) * p.chance(False) * (gap - gap * gap * exp_remainder(-gap, 0.125))
     far = q.chance(rare) - p.chance(rare)
     far = jnp.where(rare, far, -far)
@@ -200,7 +201,8 @@ def _kl(p: _Side, q: _Side) -> Array:
         yes, no = _ratios(p, q)  # These need no log-odds: each outcome gives p log(p/q) - p + q.
         return _infinite_if_unsupported(yes.generalized_kl + no.generalized_kl, p, q)
     likely = p.leans_yes()
-    rare_chance, gap = p.chance(~likely), _gap(p, q)
+    rare_chance = p.chance(~likely)
+    gap = _gap(p, q)
     gap = jnp.where(likely, -gap, gap)
     log_ratio = q.surprise(likely) - p.surprise(likely)
     curve = rare_chance * gap * gap * exp_remainder(gap, 1)
@@ -236,15 +238,15 @@ class Bernoulli(Family, Categorical):
         0.6931 9.358e-14
     """
 
-    probs: Array | None = None
-    logits: Array | None = None
-    constraints = {
-        "probs": replace(
+    probs: Alternative = Alternative(
+        replace(
             UNIT_INTERVAL, requirement="from 0 to 1. If they are log-odds, pass logits= instead."
-        ),
-        "logits": Constraint(lambda x: ~jnp.isnan(x), "a number."),
-    }
-    classes_last = is_binary = True
+        )
+    )
+    logits: Alternative = Alternative(Constraint(lambda x: ~jnp.isnan(x), "a number."))
+    is_binary = True
+    fixed_support = True
+    tolerates_masked_rows = True
 
     def __init__(self, probs: Numbers | None = None, logits: Numbers | None = None) -> None:
         if (probs is None) == (logits is None):
@@ -254,6 +256,14 @@ class Bernoulli(Family, Categorical):
     @property
     def arrays(self) -> tuple[Array, ...]:
         return tuple(self.parameters.values())
+
+    @property
+    def has_logits(self) -> bool:  # type: ignore[override]
+        return self.logits is not None
+
+    @property
+    def is_hard(self) -> bool:
+        return self.probs is not None and not jnp.issubdtype(self.probs.dtype, jnp.floating)
 
     @property
     def shape(self) -> Shape:

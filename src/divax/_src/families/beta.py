@@ -9,11 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.core.constraints import POSITIVE
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families import dirichlet, gamma
-from divax._src.families.base import Family
-from divax._src.families.dispatch import register_view
+from divax._src.families.base import Conversion, Family, Parameter
 from divax._src.families.noise import log_gamma_ratio
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting
@@ -24,7 +22,8 @@ from divax._src.numerics.ratio import is_from_zero_to
 
 def _ordered(formula: Callable[..., Array], *pairs: Array) -> Array:
     """Puts first in each pair the component that is larger in the first, and runs the formula."""
-    first, parts = pairs[0] >= pairs[1], []
+    first = pairs[0] >= pairs[1]
+    parts = []
     for pair in zip(pairs[::2], pairs[1::2], strict=True):
         # Under explicit sharding, a select can only be transposed if all three are split alike.
         a, b = (x * jnp.ones_like(first, x.dtype) for x in pair)
@@ -51,14 +50,14 @@ class Beta(Family):
         -0.1251
     """
 
-    a: Array
-    b: Array
-    constraints = {"a": POSITIVE, "b": POSITIVE}
+    a: Parameter = Parameter(POSITIVE)
+    b: Parameter = Parameter(POSITIVE)
     reparameterized = True
     _charts = (Chart.LOGIT,)
 
-    def __init__(self, a: Numbers, b: Numbers) -> None:
-        super().__init__(a=a, b=b)
+    @classmethod
+    def _conversions(cls) -> list[Conversion]:
+        return [Conversion(dirichlet.Dirichlet, Beta, _as_beta)]
 
     def _entropy(self) -> Array:
         return _ordered(dirichlet.entropy, self.a, self.b)
@@ -73,12 +72,14 @@ class Beta(Family):
         return by_tilting(_kl, (self.a, self.b), (q.a, q.b), alpha, _diverges)
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        flat, entropy = [jnp.ones_like(alpha)] * 2, functools.partial(_ordered, dirichlet.entropy)
+        flat = [jnp.ones_like(alpha)] * 2
+        entropy = functools.partial(_ordered, dirichlet.entropy)
         return by_tilting(_kl, (self.a, self.b), flat, alpha, _diverges, entropy)
 
     def _log_prob(self, x: Array) -> Array:
-        """That of x under Gamma(a, n) and of 1 - x under Gamma(b, n), plus h(n), for n = a + b."""
-        a, b = self.a, self.b
+        """log Gamma(x; a, n) + log Gamma(1 - x; b, n) + h(n), for n = a + b."""
+        a = self.a
+        b = self.b
         inside = is_from_zero_to(x, 1)
         x = jnp.where(inside, x, 0.5)
         lost = two_sum(jnp.ones_like(x), -lax.stop_gradient(x)).lo
@@ -111,6 +112,3 @@ def _as_beta(form: dirichlet.Dirichlet) -> Beta:
             f"A Beta pairs only with a Dirichlet of 2 components, not of {form.event_shape[0]}."
         )
     return Beta(form.concentration[..., 0], form.concentration[..., 1])
-
-
-register_view(dirichlet.Dirichlet, Beta, _as_beta)

@@ -5,7 +5,6 @@ each column (if that side is Q) or row (if it is P) times r. So only the full si
 and if all rows share it, a row costs one product of that with a vector.
 """
 
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,20 +12,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.core.form import Form
 from divax._src.core.layout import with_rank
-from divax._src.families.base import Family, cross_entropy_from
-from divax._src.families.dispatch import register
+from divax._src.families.base import Conversion, Family, cross_entropy_from
 from divax._src.families.multivariate_normal import MultivariateNormal, whitened_renyi
 from divax._src.families.normal import Gaussian, Normal, log_sigma_ratio
 from divax._src.families.product import Independent
 from divax._src.families.scales import exp_excess
 from divax._src.numerics.double_word import residual
-from divax._src.numerics.series import (
-    finite_exp,
-    quotient,
-)
+from divax._src.numerics.ratio import quotient
+from divax._src.numerics.series import finite_exp
 from divax._src.numerics.sums import long_sum
 from divax._src.numerics.triangular import diagonal, matmul, solve
 
@@ -38,6 +34,22 @@ class DiagonalNormal(Gaussian):
 
     def _entropy(self) -> Array:
         return self._normal_entropy().sum(-1)
+
+    @classmethod
+    def _conversions(cls) -> list[Conversion]:
+        return [Conversion(MultivariateNormal, cls, lambda form: form)]  # The formulas take either.
+
+    def _kl_divergence(self, q: Family) -> Array:
+        return fused(lambda w: _sums(w)[:1], _whitened(self, q)[0])[0][..., 0]
+
+    def _cross_entropy(self, q: Family) -> Array:
+        return fused(lambda w: _sums(w)[1:], _whitened(self, q)[0])[0][..., 0]
+
+    def _renyi_divergence(self, q: Family, alpha: Array) -> Array:
+        """It needs the factor of a blend of both covariances, and so a matrix for each row."""
+        w, coupling = _whitened(self, q)
+        r = jnp.expand_dims(finite_exp(w.log_r), -2 if isinstance(q, MultivariateNormal) else -1)
+        return whitened_renyi(w.log_r, coupling * r, w.z, alpha)
 
 
 def with_vector_events(inputs: Mapping[str, Form]) -> Mapping[str, Any]:
@@ -83,14 +95,18 @@ class _Whitened(NamedTuple):
 
 
 def _whitened(p: Any, q: Any) -> tuple[_Whitened, Array]:
-    """That, and the coupling."""
+    """P where Q is standard, and the full side's `coupling`, as in the module's docstring."""
     full = q if isinstance(q, MultivariateNormal) else p
-    factor, shift = full.factor, p.loc - q.loc
-    scale, lower = diagonal(factor), jnp.tril(factor, -1)
+    factor = full.factor
+    shift = p.loc - q.loc
+    scale = diagonal(factor)
+    lower = jnp.tril(factor, -1)
     centre = jnp.zeros((1,) * shift.ndim, shift.dtype)  # Only z needs the means.
-    by_rows, along = quotient(lower, scale[..., None]), Normal(centre, scale)
+    by_rows = quotient(lower, scale[..., None])
+    along = Normal(centre, scale)
     other = (p if full is q else q).with_fields({"loc": centre})
-    squares, lost = jnp.square(by_rows).sum(-1), jnp.zeros_like(scale)
+    squares = jnp.square(by_rows).sum(-1)
+    lost = jnp.zeros_like(scale)
     if full.covariance is not None:
         # The exact factor has Lᵢᵢ² = Σᵢᵢ - Σ Lᵢₖ², which tells the rounding of log Lᵢᵢ.
         variance, root, others = lax.stop_gradient((diagonal(full.covariance), scale, squares))
@@ -113,27 +129,8 @@ def _sums(w: _Whitened) -> list[Array]:
     r = finite_exp(log_r)
     rest = (w.squares / 2 * r) * r + w.z * (w.z / 2)
     direct = w.q.log_sigma + math.log(2 * math.pi) / 2 + r * (r / 2) + rest
-    terms = exp_excess(2 * log_r, factor=0.5) + rest, direct, w.p._normal_entropy() + 0 * rest
+    terms = jnp.broadcast_arrays(
+        exp_excess(2 * log_r, factor=0.5) + rest, direct, w.p._normal_entropy()
+    )
     kl, direct, entropy = (long_sum(x, -1, keepdims=True) for x in terms)
     return [kl, cross_entropy_from(direct, entropy, kl)]
-
-
-def _kl(p: Family, q: Family) -> Array:
-    return fused(lambda w: _sums(w)[:1], _whitened(p, q)[0])[0][..., 0]
-
-
-def _cross_entropy(p: Family, q: Family) -> Array:
-    return fused(lambda w: _sums(w)[1:], _whitened(p, q)[0])[0][..., 0]
-
-
-def _renyi(p: Family, q: Family, alpha: Array) -> Array:
-    """This one needs the factor of a blend of both covariances, so a matrix for each row."""
-    w, coupling = _whitened(p, q)
-    r = jnp.expand_dims(finite_exp(w.log_r), -2 if isinstance(q, MultivariateNormal) else -1)
-    return whitened_renyi(w.log_r, coupling * r, w.z, alpha)
-
-
-for _p, _q in itertools.permutations([DiagonalNormal, MultivariateNormal]):
-    register("kl_divergence", _p, _q, _kl)
-    register("cross_entropy", _p, _q, _cross_entropy)
-    register("renyi_divergence", _p, _q, _renyi)

@@ -16,15 +16,14 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff.slopes import Slopes, with_slopes
-from divax._src.backends.fusion import fused
+from divax._src.autodiff.slopes import Slopes, with_slopes, with_value
+from divax._src.backends.operation import fused
 from divax._src.categorical.weights import SUM_TOLERANCE
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.constraints import POSITIVE
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families import gamma
-from divax._src.families.base import Family
+from divax._src.families.base import Family, Parameter
 from divax._src.families.noise import log_gamma_ratio
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting
@@ -38,8 +37,7 @@ from divax._src.numerics.log_gamma import (
     times_h_curvature,
 )
 from divax._src.numerics.logarithms import log, log1p
-from divax._src.numerics.ratio import Ratio, fused_divide, is_from_zero_to, log_quotient, saturate
-from divax._src.numerics.series import with_value
+from divax._src.numerics.ratio import Ratio, is_from_zero_to, log_quotient, quotient, saturate
 from divax._src.numerics.sums import long_sum
 
 
@@ -50,7 +48,9 @@ class _Vector:
     """
 
     def __init__(self, top: Array, rest: Array, others: Array | None) -> None:
-        self.top, self.rest, self.others = top, rest, others
+        self.top = top
+        self.rest = rest
+        self.others = others
 
     def map(self, function: Callable[..., Array], *more: "_Vector") -> "_Vector":
         top = function(self.top, *(vector.top for vector in more))
@@ -81,13 +81,13 @@ def _vectors(*arrays: Any) -> list[_Vector]:
 
 
 def _change(a: _Vector, b: _Vector, *lost: _Vector) -> _Vector:
-    """B - a. Here and below, `lost` is what rounding has taken from that, if it is known."""
+    """b - a. Here and below, `lost` is what rounding has taken from that, if it is known."""
     return b.map(lambda b, a, *lost: sum(lost, b - a), a, *lost)
 
 
 def _rescaled(a: _Vector, b: _Vector, *lost: _Vector) -> tuple[_Vector, _Vector]:
     """`a b₀/a₀`, and what b exceeds that by, to full precision where the means are close."""
-    scale = saturate(fused_divide(b.total, a.total))
+    scale = saturate(quotient(b.total, a.total))
     tiny = jnp.finfo(scale.dtype).tiny
 
     def excess_of(a: Array, b: Array, *lost: Array) -> Array:
@@ -96,7 +96,7 @@ def _rescaled(a: _Vector, b: _Vector, *lost: _Vector) -> tuple[_Vector, _Vector]
 
     # The excesses would sum to 0, but for the rounding of the scale.
     excess = a.map(excess_of, b, *lost)
-    drift = fused_divide(excess.total, a.total)
+    drift = quotient(excess.total, a.total)
     return a.map(lambda a: jnp.maximum(scale * a, tiny)), excess.map(lambda e, a: e - drift * a, a)
 
 
@@ -134,44 +134,44 @@ def _cross_entropy_slopes_in_a(a: _Vector, b: _Vector) -> Slopes:
     # The weights are b - 1. Where that rounds, the excess of the 1s is taken by itself.
     exact = (b.total < 1 / jnp.finfo(b.top.dtype).eps).astype(b.top.dtype)
     _, excess = _rescaled(a, b.map(lambda b: b - exact))
-    per_unit = fused_divide(a.map(jnp.ones_like).total, a.total)
+    per_unit = quotient(a.map(jnp.ones_like).total, a.total)
     excess = excess.map(lambda e, a: e - (1 - exact) * (1 - a * per_unit), a)
     return _slopes_in_a(a, b.map(lambda b: b - 1), excess)
 
 
-def _entropy_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+def _entropy_slopes(*arrays: Array | None, rowwise: bool) -> Slopes:
     (a,) = _vectors(*arrays)
-    per_unit = fused_divide(a.map(jnp.ones_like).total, a.total)
+    per_unit = quotient(a.map(jnp.ones_like).total, a.total)
     return _slopes_in_a(a, a.map(lambda a: a - 1), a.map(lambda a: a * per_unit - 1))
 
 
 @with_slopes(_entropy_slopes)
-def entropy(*arrays: Any, rowwise: bool) -> Array:
-    """Log B(a) - Σ (a - 1)(ψ(a) - ψ(a₀))."""
+def entropy(*arrays: Array | None, rowwise: bool) -> Array:
+    """log B(a) - Σ (a - 1)(ψ(a) - ψ(a₀))."""
     (a,) = _vectors(*arrays)
     return _slow_cross_entropy(a, a)
 
 
-def _cross_entropy_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+def _cross_entropy_slopes(*arrays: Array | None, rowwise: bool) -> Slopes:
     a, b = _vectors(*arrays)
     return *_cross_entropy_slopes_in_a(a, b), *_slopes_in_b(a, b)
 
 
 @with_slopes(_cross_entropy_slopes)
-def cross_entropy(*arrays: Any, rowwise: bool) -> Array:
-    """Log B(b) - Σ (b - 1)(ψ(a) - ψ(a₀))."""
+def cross_entropy(*arrays: Array | None, rowwise: bool) -> Array:
+    """log B(b) - Σ (b - 1)(ψ(a) - ψ(a₀))."""
     a, b = _vectors(*arrays)
     return _kl_of_means(a, b) + _slow_cross_entropy(a, b)
 
 
-def _kl_slopes(*arrays: Any, rowwise: bool) -> Slopes:
+def _kl_slopes(*arrays: Array | None, rowwise: bool) -> Slopes:
     sides = _vectors(*arrays)
     return *_slopes_in_a(sides[0], _change(*sides), _rescaled(*sides)[1]), *_slopes_in_b(*sides)
 
 
 @with_slopes(_kl_slopes)
-def kl(*arrays: Any, rowwise: bool) -> Array:
-    """Log B(b) - log B(a) + Σ (a - b)(ψ(a) - ψ(a₀)).
+def kl(*arrays: Array | None, rowwise: bool) -> Array:
+    """log B(b) - log B(a) + Σ (a - b)(ψ(a) - ψ(a₀)).
 
     That is the KL of the means, plus each component's `h_gap`, minus that of the totals.
     """
@@ -182,7 +182,7 @@ def kl(*arrays: Any, rowwise: bool) -> Array:
     # The top's gap minus the totals' is a difference over one step, of the size of the rest. A
     # step too small to survive rounding is widened about its middle, and the result scaled back.
     step = jnp.maximum(a.rest_total / a.top, b.rest_total / b.top)
-    width = saturate(jnp.maximum(fused_divide(small_step(step), step), 1))
+    width = saturate(jnp.maximum(quotient(small_step(step), step), 1))
     start, end = (
         h_gap(*(x.top + (0.5 + side * width) * x.rest_total for x in (a, b, change)))
         for side in (-0.5, 0.5)
@@ -191,7 +191,7 @@ def kl(*arrays: Any, rowwise: bool) -> Array:
     return jnp.where(rest == jnp.inf, rest, jnp.maximum(total, 0))
 
 
-def standard_score(*arrays: Any, rowwise: bool) -> Array:
+def standard_score(*arrays: Array | None, rowwise: bool) -> Array:
     """The score of the point x ∝ a exp(δ), from a and δ.
 
     With the means m = a/a₀ and t = log(x/m) = δ - log Σ m exp(δ), it is
@@ -202,7 +202,7 @@ def standard_score(*arrays: Any, rowwise: bool) -> Array:
     """
     a, delta = _vectors(*arrays)
     step = saturate(delta.rest - delta.top)
-    means = a.map(lambda x: fused_divide(x, a.total))
+    means = a.map(lambda x: quotient(x, a.total))
     largest = lax.stop_gradient(step.max(-1, keepdims=True) if rowwise else step)
     mild = largest < 20
     shift = jnp.where(mild, 0, largest)  # It keeps exp from overflowing.
@@ -216,7 +216,8 @@ def standard_score(*arrays: Any, rowwise: bool) -> Array:
 
 def _split(formula: Callable[..., Array], *vectors: Array) -> Array:
     """Splits each vector at the first one's largest component, and runs the formula."""
-    a, parts = lax.stop_gradient(vectors[0]), []
+    a = lax.stop_gradient(vectors[0])
+    parts = []
     index = ClassAxis(a.shape[-1]).index(a.ndim)
     largest = jnp.where(a == a.max(-1, keepdims=True), index, 0).max(-1, keepdims=True)
     for x in vectors:
@@ -270,13 +271,9 @@ class Dirichlet(Family):
         0.04165
     """
 
-    concentration: Array
-    constraints = {"concentration": POSITIVE.vector()}
+    concentration: Parameter = Parameter(POSITIVE.vector())
     reparameterized = True
     _charts = (Chart.SIMPLEX,)
-
-    def __init__(self, concentration: Numbers) -> None:
-        super().__init__(concentration=concentration)
 
     def _entropy(self) -> Array:
         return _in_one_kernel(_entropy, self.concentration)

@@ -3,30 +3,24 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.core.call import compiled
 from divax._src.core.form import Form
+from divax._src.core.measure import forget_compiled_measures
+from divax._src.families.base import Family
 
-Function = TypeVar("Function", bound=Callable[..., Array])
-_FORMULAS: dict[tuple[str, type, type], Callable[..., Array]] = {}
-_VIEWS: dict[tuple[type, type], Callable[[Any], Form]] = {}
+ClosedForm = Callable[..., Array]
+Function = TypeVar("Function", bound=ClosedForm)
+_REGISTERED_KL: dict[tuple[type, type], ClosedForm] = {}
 # The measures that are Rényi's divergence at an order, times a factor.
 FIXED_ORDERS = {"bhattacharyya_distance": (0.5, 0.5), "log1p_chi_squared": (2.0, 1.0)}
 
 
-def register(name: str, p: type, q: type, formula: Function) -> Function:
-    """Makes `formula` the closed form of the measure `name` between these families."""
-    _FORMULAS[name, p, q] = formula
-    cast(Any, compiled).clear_cache()  # A call may have been compiled with a less specific formula.
-    return formula
-
-
-def register_kl(p: type, q: type) -> Callable[[Function], Function]:
+def register_kl(p: type[Family], q: type[Family]) -> Callable[[Function], Function]:
     """A decorator for the function `(p, q)` that gives KL between two families.
 
     It serves their subclasses too. If several formulas fit, the one nearest to P's class wins, and
@@ -35,7 +29,7 @@ def register_kl(p: type, q: type) -> Callable[[Function], Function]:
     Examples:
         >>> from divax import extend
         >>> class StandardNormal(extend.Family):
-        ...     constraints = {"loc": extend.REAL}
+        ...     loc: extend.Parameter = extend.Parameter(extend.REAL)
         >>> @extend.register_kl(StandardNormal, StandardNormal)
         ... def kl(p, q):
         ...     return (p.loc - q.loc) ** 2 / 2
@@ -43,47 +37,66 @@ def register_kl(p: type, q: type) -> Callable[[Function], Function]:
         2.0
     """
     for family in (p, q):
-        if not (isinstance(family, type) and hasattr(family, "constraints")):
+        if not (isinstance(family, type) and issubclass(family, Family)):
             raise TypeError(
                 f"register_kl takes subclasses of divax.extend.Family, not {family!r}. For "
                 "another library's class, use register_adapter."
             )
-    return functools.partial(register, "kl_divergence", p, q)
+
+    def register(formula: Function) -> Function:
+        _REGISTERED_KL[p, q] = formula
+        forget_compiled_measures()  # A call may have been compiled with a less specific formula.
+        return formula
+
+    return register
 
 
-def register_view(family: type, other: type, view: Callable[[Any], Form]) -> None:
-    """Lets `family` pair with `other`, as the member of it that `view` gives."""
-    _VIEWS[family, other] = view
-
-
-def closed_form(name: str, p: Form, *q: Form) -> Callable[..., Array] | None:
+def closed_form(name: str, p: Form, *q: Form) -> ClosedForm | None:
     """The function of `(p, *q, **parameters)` that gives the measure `name`, if there is one."""
     if name in ("entropy", "renyi_entropy"):
         method = getattr(type(p), f"_{name}", None)
         return method and (lambda p, *q, **parameters: method(p, **parameters))
-    return _between(name, type(p), type(q[0]))
+    if isinstance(p, Family) and isinstance(q[0], Family):
+        return _between(name, type(p), type(q[0]))
+    return None
 
 
-def _between(name: str, first: type, second: type) -> Callable[..., Array] | None:
-    pairs = list(itertools.product(first.__mro__, second.__mro__))
-    for types in pairs:
-        if (name, *types) in _FORMULAS:
-            return _FORMULAS[name, *types]
-    for a, b in pairs:
-        if (view := _VIEWS.get((a, b))) and (formula := _between(name, b, second)):
-            return functools.partial(_viewed, formula, view, None)
-        if (view := _VIEWS.get((b, a))) and (formula := _between(name, first, a)):
-            return functools.partial(_viewed, formula, None, view)
-    return None if name == "kl_divergence" else _derived(name, first, second)
+def _between(name: str, first: type[Family], second: type[Family]) -> ClosedForm | None:
+    for a, b in itertools.product(first.__mro__, second.__mro__):
+        if name == "kl_divergence" and (a, b) in _REGISTERED_KL:
+            return _REGISTERED_KL[a, b]
+        if a is b and f"_{name}" in vars(a):
+            return vars(a)[f"_{name}"]
+    return _converted(name, first, second) or _derived(name, first, second)
 
 
-def _viewed(formula: Callable[..., Array], *views_and_forms: Any, **parameters: Array) -> Array:
-    of_p, of_q, p, q = views_and_forms
-    return formula(of_p(p) if of_p else p, of_q(q) if of_q else q, **parameters)
+def _converted(name: str, first: type[Family], second: type[Family]) -> ClosedForm | None:
+    """The closed form once one side is converted to the other's family."""
+    for source, target, convert in (*first._conversions(), *second._conversions()):
+        if issubclass(first, source) and issubclass(second, target):
+            formula = _between(name, target, second)
+            return formula and functools.partial(_after_converting, formula, convert, 0)
+        if issubclass(second, source) and issubclass(first, target):
+            formula = _between(name, first, target)
+            return formula and functools.partial(_after_converting, formula, convert, 1)
+    return None
 
 
-def _derived(name: str, first: type, second: type) -> Callable[..., Array] | None:
+def _after_converting(
+    formula: ClosedForm,
+    convert: Callable[[Family], Family],
+    position: int,
+    *forms: Family,
+    **parameters: Array,
+) -> Array:
+    converted = [convert(x) if place == position else x for place, x in enumerate(forms)]
+    return formula(*converted, **parameters)
+
+
+def _derived(name: str, first: type[Family], second: type[Family]) -> ClosedForm | None:
     """The measures that follow from entropy, KL and Rényi's divergence."""
+    if name == "kl_divergence":
+        return None
     kl = _between("kl_divergence", first, second)
     if name == "cross_entropy" and hasattr(first, "_entropy") and kl:
         return lambda p, q: p._entropy() + kl(p, q)
@@ -92,7 +105,7 @@ def _derived(name: str, first: type, second: type) -> Callable[..., Array] | Non
     if name in FIXED_ORDERS and (renyi := _between("renyi_divergence", first, second)):
         order, factor = FIXED_ORDERS[name]
 
-        def at_order(p: Any, q: Any) -> Array:
+        def at_order(p: Family, q: Family) -> Array:
             alpha = jnp.full((1,) * len(p.batch_shape), order, jax.tree.leaves(p)[0].dtype)
             return factor * renyi(p, q, alpha)
 

@@ -8,10 +8,8 @@ from jax import Array
 
 from divax._src.autodiff.slopes import Slopes, with_slopes
 from divax._src.core.constraints import POSITIVE
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families.base import Family, cross_entropy_from
-from divax._src.families.dispatch import register_view
+from divax._src.families.base import Conversion, Family, Parameter, cross_entropy_from
 from divax._src.families.gamma import Gamma, shortfall
 from divax._src.families.noise import open_uniform
 from divax._src.families.renyi_orders import (
@@ -46,12 +44,13 @@ class Exponential(Family):
         0.3069
     """
 
-    rate: Array
-    constraints = {"rate": POSITIVE}
+    rate: Parameter = Parameter(POSITIVE)
     reparameterized = True
+    fixed_support = True
 
-    def __init__(self, rate: Numbers) -> None:
-        super().__init__(rate=rate)
+    @classmethod
+    def _conversions(cls) -> list[Conversion]:
+        return [Conversion(Exponential, Gamma, lambda x: Gamma(jnp.ones_like(x.rate), x.rate))]
 
     def _entropy(self) -> Array:
         return -log_times(self.rate, constant=1 / math.e)
@@ -64,7 +63,8 @@ class Exponential(Family):
         return scale_kl(q.rate, self.rate)
 
     def _renyi_divergence(self, q: Self, alpha: Array) -> Array:
-        x, excess = log_quotient(q.rate, self.rate), relative_excess(q.rate, self.rate)
+        x = log_quotient(q.rate, self.rate)
+        excess = relative_excess(q.rate, self.rate)
         return scale_renyi(x, alpha, excess)
 
     def _renyi_entropy(self, alpha: Array) -> Array:
@@ -79,6 +79,3 @@ class Exponential(Family):
 
     def _mode(self) -> Array:
         return 0 * self.rate
-
-
-register_view(Exponential, Gamma, lambda form: Gamma(jnp.ones_like(form.rate), form.rate))

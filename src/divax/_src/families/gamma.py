@@ -16,11 +16,10 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff.slopes import Slopes, with_slopes
+from divax._src.autodiff.slopes import Slopes, with_slopes, with_value
 from divax._src.core.constraints import POSITIVE
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families.base import Family
+from divax._src.families.base import Family, Parameter
 from divax._src.families.noise import log_gamma_ratio
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting, off_zero
@@ -35,16 +34,18 @@ from divax._src.numerics.ratio import (
     log_quotient,
     saturate,
 )
-from divax._src.numerics.series import in_range_of_exp, with_value
+from divax._src.numerics.series import in_range_of_exp
 
 
 def _differences(
     a: Array, p_rate: Array, b: Array, q_rate: Array, *lost: Array
 ) -> tuple[Array, Array, Array]:
-    """B - a, c, and b - c. `lost` is as in `by_tilting`."""
-    change, rate_change = b - a, q_rate - p_rate
+    """b - a, c, and b - c. `lost` is as in `by_tilting`."""
+    change = b - a
+    rate_change = q_rate - p_rate
     if lost:
-        change, rate_change = change + lost[0], rate_change + lost[1]
+        change = change + lost[0]
+        rate_change = rate_change + lost[1]
     c = saturate(a * divide(q_rate, p_rate))
     near = change - saturate(a * divide(rate_change, p_rate))
     return change, c, jnp.where(abs(change) < b / 2, near, b - c)
@@ -62,7 +63,7 @@ def _kl_slopes(a: Array, p_rate: Array, b: Array, q_rate: Array, *lost: Array) -
 
 @with_slopes(_kl_slopes)
 def kl(a: Array, p_rate: Array, b: Array, q_rate: Array, /, *lost: Array) -> Array:
-    """B log(b/c) - b + c, plus h(b) - h(a) - (b - a) h'(a). Neither is negative."""
+    """b log(b/c) - b + c, plus h(b) - h(a) - (b - a) h'(a). Neither is negative."""
     change, c, gap = _differences(a, p_rate, b, q_rate, *lost)
     return Ratio(b, c, gap).generalized_kl + h_gap(a, b, change)
 
@@ -72,7 +73,7 @@ def _slow_cross_entropy(a: Array, p_rate: Array, b: Array) -> Array:
 
 
 def _slopes_in_p(a: Array, p_rate: Array, b: Array, rest: Array) -> Slopes:
-    """Those of cross-entropy, where `rest` is 1 - b + c."""
+    """Cross-entropy's slopes in P's parameters, where `rest` is 1 - b + c."""
     return saturate(times_h_curvature(1 - b, a) + divide(rest, a)), -divide(rest, p_rate)
 
 
@@ -143,7 +144,7 @@ def log_mean(a: Array, rate: Array) -> tuple[Array, Array]:
 
 
 def log_fall(a: Array, t: Array) -> Array:
-    """A (e^t - 1 - t), by which the log-density of t is below its peak."""
+    """a (e^t - 1 - t), by which the log-density of t is below its peak."""
     t, infinite = in_range_of_exp(t)
     return a * exp_excess(t, factor=1) + infinite
 
@@ -160,14 +161,10 @@ class Gamma(Family):
         0.1159
     """
 
-    concentration: Array
-    rate: Array
-    constraints = {"concentration": POSITIVE, "rate": POSITIVE}
+    concentration: Parameter = Parameter(POSITIVE)
+    rate: Parameter = Parameter(POSITIVE)
     reparameterized = True
     _charts = (Chart.LOG,)
-
-    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
-        super().__init__(concentration=concentration, rate=rate)
 
     def _entropy(self) -> Array:
         return _entropy(self.concentration, self.rate)
@@ -186,7 +183,8 @@ class Gamma(Family):
         return by_tilting(kl, *sides, alpha, lambda a, rate: (a <= 0) | (rate <= 0) | unbounded)
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        (order, infinite), p = off_zero(alpha), (self.concentration, self.rate)
+        order, infinite = off_zero(alpha)
+        p = (self.concentration, self.rate)
         flat = jnp.ones_like(order), jnp.zeros_like(order)
         return by_tilting(kl, p, flat, order, lambda a, rate: a <= 0, _entropy) + infinite
 

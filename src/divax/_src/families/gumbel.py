@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.core.constraints import POSITIVE, REAL
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.families import gamma
-from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.base import Family, Parameter, cross_entropy_from
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import off_zero
 from divax._src.families.scales import exp_excess, log_times
@@ -29,7 +28,7 @@ from divax._src.numerics.series import in_range_of_exp
 
 
 def _log_gamma_gap(x: Array, lost: Array | None = None) -> Array:
-    """Log Γ(x) + γ (x - 1), where rounding has taken `lost` from x - 1."""
+    """log Γ(x) + γ (x - 1), where rounding has taken `lost` from x - 1."""
     one = jnp.ones((1,) * x.ndim, x.dtype)
     return gamma.kl(one, one, x, one, *(() if lost is None else (lost, 0 * one)))
 
@@ -48,27 +47,25 @@ class Gumbel(Family):
         0.3679
     """
 
-    loc: Array
-    scale: Array
-    constraints = {"loc": REAL, "scale": POSITIVE}
+    loc: Parameter = Parameter(REAL)
+    scale: Parameter = Parameter(POSITIVE)
     reparameterized = True
     _charts = (Chart.LINE,)
 
-    def __init__(self, loc: Numbers, scale: Numbers) -> None:
-        super().__init__(loc=loc, scale=scale)
-
     def _entropy(self) -> Array:
-        return log_times(self.scale, constant=math.exp(1 + np.euler_gamma)) + 0 * self.loc
+        return log_times(self.scale, constant=math.exp(1 + np.euler_gamma))
 
     def _cross_entropy(self, q: Self) -> Array:
-        """Log scale(Q) + z + γ r + e^w."""
-        r, z = divide(self.scale, q.scale), divide(self.loc - q.loc, q.scale)
+        """log scale(Q) + z + γ r + e^w."""
+        r = divide(self.scale, q.scale)
+        z = divide(self.loc - q.loc, q.scale)
         w, infinite = in_range_of_exp(_log_gamma_gap(1 + r) - np.euler_gamma * r - z)
         direct = log_times(q.scale, constant=1) + z + np.euler_gamma * r + jnp.exp(w) + infinite
         return cross_entropy_from(direct, self._entropy(), self._kl_divergence(q))
 
     def _kl_divergence(self, q: Self) -> Array:
-        r, z = divide(self.scale, q.scale), divide(self.loc - q.loc, q.scale)
+        r = divide(self.scale, q.scale)
+        z = divide(self.loc - q.loc, q.scale)
         excess = relative_excess(self.scale, q.scale)
         lost = lax.stop_gradient(jnp.where(abs(excess) < 0.5, excess - (r - 1), 0))
         g = _log_gamma_gap(r, lost)
@@ -77,8 +74,9 @@ class Gumbel(Family):
         return g + exp_excess(w, factor=1) + infinite
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        """Log scale + (α log α - log Γ(α))/β, which is H less a KL of gammas over β."""
-        (order, infinite), one = off_zero(alpha), jnp.ones_like(alpha)
+        """log scale + (α log α - log Γ(α))/β, which is H less a KL of gammas over β."""
+        order, infinite = off_zero(alpha)
+        one = jnp.ones_like(alpha)
         eps = float(jnp.finfo(alpha.dtype).eps)
         # At α = 1 that term is 0. A small step gives its slope in α.
         other = jnp.where(order == 1, 1 + eps, order)

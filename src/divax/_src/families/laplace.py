@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from divax._src.core.constraints import POSITIVE, REAL
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.base import Family, Parameter, cross_entropy_from
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import (
     exponential_renyi_entropy,
@@ -23,17 +22,20 @@ from divax._src.families.scales import log_times, scale_kl, scale_renyi
 from divax._src.numerics.ratio import (
     divide,
     log_quotient,
+    quotient,
     relative_excess,
     saturate,
 )
-from divax._src.numerics.series import decay, exp_remainder, log1p_excess, quotient
+from divax._src.numerics.series import decay, exp_remainder, log1p_excess
 
 
 def _mean_decay(x: Array) -> tuple[Array, Array]:
     """E(x) = (1 - e^-x)/x and 1 - E(x), each to full relative precision, for `x >= 0`."""
     near = x < 1
-    small, large = jnp.where(near, x, 0), jnp.where(near, 1, x)
-    shortfall, mean = small * exp_remainder(-small, 1), quotient(decay(large)[1], large)
+    small = jnp.where(near, x, 0)
+    large = jnp.where(near, 1, x)
+    shortfall = small * exp_remainder(-small, 1)
+    mean = quotient(decay(large)[1], large)
     return jnp.where(near, 1 - shortfall, mean), jnp.where(near, shortfall, 1 - mean)
 
 
@@ -49,14 +51,10 @@ class Laplace(Family):
         0.3679
     """
 
-    loc: Array
-    scale: Array
-    constraints = {"loc": REAL, "scale": POSITIVE}
+    loc: Parameter = Parameter(REAL)
+    scale: Parameter = Parameter(POSITIVE)
     reparameterized = True
     _charts = (Chart.LINE,)
-
-    def __init__(self, loc: Numbers, scale: Numbers) -> None:
-        super().__init__(loc=loc, scale=scale)
 
     def _distances(self, q: Self) -> tuple[Array, Array]:
         shift = self.loc - q.loc
@@ -64,7 +62,7 @@ class Laplace(Family):
         return divide(distance, self.scale), divide(distance, q.scale)
 
     def _entropy(self) -> Array:
-        return log_times(self.scale, constant=2 * math.e) + 0 * self.loc
+        return log_times(self.scale, constant=2 * math.e)
 
     def _cross_entropy(self, q: Self) -> Array:
         """log(2 scale(Q)) + v + (v/u) e^-u."""
@@ -90,13 +88,14 @@ class Laplace(Family):
         u, v = (jnp.where(spread == jnp.inf, 0, x) for x in self._distances(q))
         alpha = finite_order(alpha)
         first = alpha * q.scale < (1 - alpha) * self.scale
-        a, c = saturate(alpha * u), saturate((1 - alpha) * v)
+        a = saturate(alpha * u)
+        c = saturate((1 - alpha) * v)
         mean, shortfall = _mean_decay(saturate(jnp.where(first, c - a, a - c)))
         lead = jnp.where(first, a / jnp.where(first, 1 - alpha, 1), v)  # -m/β
         return spread + lead * (shortfall - mean * log1p_excess(jnp.where(first, a, c) * mean))
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        return exponential_renyi_entropy(alpha) + log_times(self.scale, constant=2) + 0 * self.loc
+        return exponential_renyi_entropy(alpha) + log_times(self.scale, constant=2)
 
     def _standard_score(self, z: Array) -> Array:
         return -abs(z) - log_times(self.scale, constant=2)

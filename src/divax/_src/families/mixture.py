@@ -3,28 +3,27 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.autodiff.poison import poison_computed
-from divax._src.backends.fusion import fused
-from divax._src.categorical import sampling
+from divax._src.backends.operation import fused
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.ensemble import Ensemble
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.pairing import layout_of, log_probabilities
-from divax._src.core.debugging import needs_explaining
 from divax._src.core.form import Form, Numbers, real_array, working_dtype
 from divax._src.core.host import is_host
+from divax._src.core.indexes import check_indexes
 from divax._src.core.layout import Shape, as_shape, broadcast_samples, with_rank
-from divax._src.core.precision import in_host_precision, read_once
+from divax._src.core.precision import read_once, stop_gradient
 from divax._src.core.sharding import replicated
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.families.points import Point, draw, log_prob_from, score
+from divax._src.families.points import Point, Points, draw, log_prob_from, score
 from divax._src.families.product import Product
 from divax._src.numerics.logarithms import log, log1p
 
@@ -92,20 +91,16 @@ class Mixture(Form):
         """The shape of one sample of one row."""
         return self.components.event_shape
 
-    def with_traced_options(self) -> Self:
-        return self.with_fields({n: getattr(self, n).with_traced_options() for n in self.nested})
-
     @property
     def log_weights(self) -> Array:
         """The logarithms of the normalised weights, with the components last."""
-        logs, any_nan = in_host_precision(_log_weights, self.weights.with_traced_options())
-        if needs_explaining(any_nan):
-            self.weights.log_prob(0)  # It raises the reason.
-        return logs
+        return self.weights.checked(_log_weights)
 
     def log_prob(self, x: Numbers) -> Array:
         """The log-density of `x`, of shape `(..., *event_shape)`. It is `-inf` off the support."""
-        x, rank = real_array(x, "x"), len(self.event_shape)
+        rank = len(self.event_shape)
+        check_indexes({"the weights": self.weights, "x": x}, event_ranks={"x": rank})
+        x = real_array(x, "x")
         if x.shape[max(x.ndim - rank, 0) :] != self.event_shape:
             raise ValueError(f"x has shape {x.shape}, but must end in {self.event_shape}.")
         broadcast_samples(x.shape[: x.ndim - rank], self.batch_shape)
@@ -115,7 +110,10 @@ class Mixture(Form):
         """Samples, of shape `shape + batch_shape + event_shape`. The weights get no gradient."""
         choice, components, key = self._choose(key, shape)
         x = components.sample(key)
-        valid = jnp.expand_dims(choice >= 0, range(-len(self.event_shape), 0))
+        # A component that was not picked can be invalid too, and then has no density anywhere.
+        anywhere = stop_gradient(self.components).log_prob(np.zeros(self.event_shape, np.float32))
+        valid = (choice >= 0) & with_rank(~jnp.isnan(anywhere).any(-1), choice.ndim)
+        valid = jnp.expand_dims(valid, range(-len(self.event_shape), 0))
         valid &= jnp.ones_like(x, bool)  # Sharded as x is.
         is_class = jnp.issubdtype(x.dtype, jnp.integer)
         return jnp.where(valid, x, -1) if is_class else poison_computed(x, valid)
@@ -157,7 +155,7 @@ class Mixture(Form):
 
     def _mixed(self, each: Array, own: tuple[Array, Array] | None = None) -> Array:
         # A weight of 0 has a slope, which its logarithm cannot carry. A logit of -inf has none.
-        weights = None if isinstance(self.weights, Logits) else sampling.probs(self.weights)
+        weights = None if isinstance(self.weights, Logits) else self.weights.class_probs()
         # Only a probability, whose samples carry no gradient, can be very near 1.
         near_one = not self.components.reparameterized
         return _log_weighted_sum(self.log_weights, weights, each, own, near_one)
@@ -177,12 +175,12 @@ class Mixture(Form):
 
         return choice, self.components.map_rows(chosen), component_key
 
-    def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Points, Array]:
         _, components, key = self._choose(key, shape)
         points, _ = draw(lax.stop_gradient(components), key, ())
         return points, self._score_points(points)
 
-    def _score_points(self, points: Point, own: tuple[Array, Array] | None = None) -> Array:
+    def _score_points(self, points: Points, own: tuple[Array, Array] | None = None) -> Array:
         """`own` marks the component that drew the points, and gives their scores under it.
 
         Scored like the others, a narrow component's own draws would move with its centre and have
@@ -198,6 +196,12 @@ class CategoricalMixture(Mixture, Ensemble):
     sample = Ensemble.sample
     sample_and_log_prob = Ensemble.sample_and_log_prob
     mode = Ensemble.mode
+
+    def log_prob(self, x: Numbers) -> Array:
+        """The log-probability of the classes `x`. `Bernoulli` members also take a soft label."""
+        is_soft = self.is_binary and jnp.issubdtype(real_array(x, "x").dtype, jnp.floating)
+        # The ensemble's sum keeps the slope of a member's probability of 0.
+        return (Mixture if is_soft else Ensemble).log_prob(self, x)
 
     def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
         x, log_prob = self.sample_and_log_prob(key, shape)

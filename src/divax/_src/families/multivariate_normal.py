@@ -13,14 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.autodiff.slopes import with_slopes
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.core.constraints import REAL, Constraint
 from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape, with_rank
 from divax._src.core.problems import Problem
 from divax._src.families import normal
-from divax._src.families.base import Family
-from divax._src.families.dispatch import register_view
+from divax._src.families.base import Alternative, Conversion, Family, Parameter
 from divax._src.families.noise import standard_normal
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order, skewed
@@ -32,8 +31,8 @@ from divax._src.numerics.ratio import (
     ldexp,
     log1p_excess_near_zero,
     log_quotient,
+    quotient,
 )
-from divax._src.numerics.series import quotient
 from divax._src.numerics.sums import long_sum
 from divax._src.numerics.triangular import cholesky, diagonal, flattened, matmul, solve
 
@@ -69,19 +68,16 @@ class MultivariateNormal(Family):
         1.0
     """
 
-    loc: Array
-    scale_tril: Array | None = None
-    covariance: Array | None = None
-    constraints = {
-        "loc": REAL.vector(),
-        "scale_tril": Constraint(
+    loc: Parameter = Parameter(REAL.vector())
+    scale_tril: Alternative = Alternative(
+        Constraint(
             _is_factor,
             "finite and lower-triangular with a positive diagonal. If it is a covariance, pass it "
             "as covariance=.",
             event_rank=2,
-        ),
-        "covariance": REAL.vector().vector(),
-    }
+        )
+    )
+    covariance: Alternative = Alternative(REAL.vector().vector())
     reparameterized = True
     _charts = (Chart.LINE,)
 
@@ -91,6 +87,10 @@ class MultivariateNormal(Family):
         if (scale_tril is None) == (covariance is None):
             raise TypeError("MultivariateNormal needs exactly one of scale_tril= and covariance=.")
         super().__init__(loc=loc, scale_tril=scale_tril, covariance=covariance)
+
+    @classmethod
+    def _conversions(cls) -> list[Conversion]:
+        return [Conversion(MultivariateNormal, normal.Normal, _as_normal)]
 
     def _balanced(self) -> tuple[Array, Array]:
         """The covariance with variances from 1 to 4, and the power of two that was each unit."""
@@ -135,7 +135,7 @@ class MultivariateNormal(Family):
 
     def _entropy(self) -> Array:
         """The sum of the entropies of the normals whose scales are the factor's diagonal."""
-        return (normal.entropy(diagonal(self.factor)) + 0 * self.loc).sum(-1)
+        return normal.entropy(diagonal(self.factor)).sum(-1)
 
     def _cross_entropy(self, q: Self) -> Array:
         """(log det(2π Σq) + ‖M‖² + ‖z‖²) / 2."""
@@ -150,7 +150,7 @@ class MultivariateNormal(Family):
         return whitened_renyi(log_quotient(*scales), jnp.tril(relative, -1), shift, alpha)
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        spread = normal.entropy(diagonal(self.factor)) - 0.5 + 0 * self.loc
+        spread = normal.entropy(diagonal(self.factor)) - 0.5
         return (spread + exponential_renyi_entropy(alpha)[..., None] / 2).sum(-1)
 
     def _score(self, point: Point) -> Array:
@@ -225,8 +225,10 @@ def _whitened(
     p: MultivariateNormal, q: MultivariateNormal
 ) -> tuple[tuple[Array, Array, Array | None], Array, Array]:
     """The factors' diagonals and their difference; a matrix that is M below its diagonal; z."""
-    p_factor, q_factor = p.factor, q.factor
-    p_scale, q_scale = diagonal(p_factor), diagonal(q_factor)
+    p_factor = p.factor
+    q_factor = q.factor
+    p_scale = diagonal(p_factor)
+    q_scale = diagonal(q_factor)
     # Each coordinate is measured in a power of two near Q's scale, so nothing under- or overflows.
     # Going no further than half the range leaves room for the entries beside the diagonal.
     reach = jnp.finfo(q_scale.dtype).maxexp // 2
@@ -273,7 +275,8 @@ def whitened_renyi(log_m: Array, below: Array, z: Array, alpha: Array) -> Array:
     Write Lᵢᵢ² = (1 - β (Mᵢᵢ² - 1)) (1 - β hᵢ). The first factors give the divergences of normals
     in one dimension. And hᵢ comes from the entries below the diagonals, so it keeps its digits.
     """
-    alpha, eps = alpha[..., None], float(jnp.finfo(z.dtype).eps)
+    alpha = alpha[..., None]
+    eps = float(jnp.finfo(z.dtype).eps)
     along = scale_renyi(2 * log_m, alpha, None)
     swap, beta, factor = skewed(alpha)
     beta += jnp.where(beta == 0, eps * eps, 0)  # Too little to show, but it can be divided by.
@@ -285,7 +288,8 @@ def whitened_renyi(log_m: Array, below: Array, z: Array, alpha: Array) -> Array:
     z = jnp.where(swap, z / m - matmul(inverse, (z / m)[..., None])[..., 0], z)
     log_m = jnp.where(swap, -log_m, log_m)
 
-    matrix, squares = _with_diagonal(below, jnp.exp(log_m)), jnp.square(below).sum(-1)
+    matrix = _with_diagonal(below, jnp.exp(log_m))
+    squares = jnp.square(below).sum(-1)
     first = 1 - beta * jnp.expm1(2 * log_m)
     blend = _with_diagonal(-beta[..., None] * matmul(matrix, matrix.mT), first - beta * squares)
     blend += jnp.tril(blend, -1).mT
@@ -315,6 +319,3 @@ def _as_normal(form: MultivariateNormal) -> normal.Normal:
             f"{form.event_shape[0]}. Make its last axis one event: divax.Independent(normal)."
         )
     return normal.Normal(form.loc[..., 0], form.factor[..., 0, 0])
-
-
-register_view(MultivariateNormal, normal.Normal, _as_normal)

@@ -55,7 +55,7 @@ def by_rejection(
 
 
 def log_gamma_ratio(key: Array, a: Array, shape: Shape) -> Array:
-    """T = log(x/a), for x from Gamma(a, 1). It is reparameterised.
+    """t = log(x/a), for x from Gamma(a, 1). It is reparameterised.
 
     x itself underflows for a small a, and for a large one has few digits left for its noise.
     """
@@ -69,7 +69,7 @@ def log_gamma_ratio(key: Array, a: Array, shape: Shape) -> Array:
 
 
 def _marsaglia_tsang(key: Array, a: Array, shape: Shape) -> Array:
-    """T for a >= 1, by Marsaglia and Tsang's method in logarithms.
+    """t = log(x/a) for a >= 1, by Marsaglia and Tsang's method in logarithms.
 
     With d = a - 1/3 and a normal z, it proposes x = d exp(w), w = 3 log(1 + z / 3√d), and accepts
     that with the chance exp(z²/2 - d (exp(w) - 1 - w)), which is over 95% on average.

@@ -16,7 +16,7 @@ from divax._src.autodiff.slopes import Slopes, with_slopes
 from divax._src.core.constraints import POSITIVE, REAL
 from divax._src.core.form import Numbers, working_dtype
 from divax._src.core.layout import Shape
-from divax._src.families.base import Family, cross_entropy_from
+from divax._src.families.base import Alternative, Family, Parameter, cross_entropy_from
 from divax._src.families.noise import standard_normal
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import exponential_renyi_entropy, finite_order
@@ -28,11 +28,12 @@ from divax._src.numerics.ratio import (
     divide,
     ldexp,
     log_quotient,
+    quotient,
     reciprocal,
     relative_excess,
     saturate,
 )
-from divax._src.numerics.series import finite_exp, quotient
+from divax._src.numerics.series import finite_exp
 
 _ROOT_2_PI = math.sqrt(2 * math.pi)
 _ROOT_2_PI_E = math.sqrt(2 * math.pi * math.e)
@@ -44,7 +45,8 @@ def entropy(scale: Array) -> Array:
 
 
 def _kl_slopes(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Slopes:
-    z, excess = divide(shift, q_scale), relative_excess(p_scale, q_scale, difference)
+    z = divide(shift, q_scale)
+    excess = relative_excess(p_scale, q_scale, difference)
     spread = saturate(excess * (excess + 2))  # r² - 1
     return divide(z, q_scale), divide(spread, p_scale), -divide(spread + z * z, q_scale)
 
@@ -52,7 +54,8 @@ def _kl_slopes(shift: Array, p_scale: Array, q_scale: Array, difference: Array |
 @with_slopes(_kl_slopes)
 def kl(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Array:
     """(r - 1 - log r) + (r - 1)²/2 + z²/2, of which no term is negative."""
-    ratio, z = Ratio(p_scale, q_scale, difference), divide(shift, q_scale)
+    ratio = Ratio(p_scale, q_scale, difference)
+    z = divide(shift, q_scale)
     excess = ratio.excess
     return ratio.itakura_saito + excess * (excess / 2) + z * (z / 2)
 
@@ -67,7 +70,8 @@ def _cross_entropy_slopes(
 @with_slopes(_cross_entropy_slopes)
 def cross_entropy(shift: Array, p_scale: Array, q_scale: Array, difference: Array | None) -> Array:
     """log(σq √(2π)) + r²/2 + z²/2."""
-    r, z = Ratio(p_scale, q_scale).excess + 1, divide(shift, q_scale)
+    r = Ratio(p_scale, q_scale).excess + 1
+    z = divide(shift, q_scale)
     return log_times(q_scale, constant=_ROOT_2_PI) + r * (r / 2) + z * (z / 2)
 
 
@@ -92,19 +96,15 @@ class Gaussian(Family):
     takes `gaussian_kl` and `gaussian_renyi` as its own.
     """
 
-    loc: Array
-    scale: Array | None = None
-    log_scale: Array | None = None
-    log_variance: Array | None = None
-    constraints = {
-        "loc": REAL,
-        "scale": replace(
+    loc: Parameter = Parameter(REAL)
+    scale: Alternative = Alternative(
+        replace(
             POSITIVE,
             requirement="positive and finite. Pass a logarithm as log_scale= or log_variance=.",
-        ),
-        "log_scale": REAL,
-        "log_variance": REAL,
-    }
+        )
+    )
+    log_scale: Alternative = Alternative(REAL)
+    log_variance: Alternative = Alternative(REAL)
     reparameterized = True
     # The function of the normal variable.
     _image: ClassVar[Chart] = Chart.LINE
@@ -130,7 +130,7 @@ class Gaussian(Family):
 
     @property
     def log_sigma(self) -> Array:
-        """Its logarithm."""
+        """The logarithm of the normal's standard deviation."""
         return self._log_sigma_times(1)
 
     def _log_sigma_times(self, constant: float) -> Array:
@@ -145,8 +145,7 @@ class Gaussian(Family):
         return times_exp(x, -self.log_sigma) if self.scale is None else divide(x, self.scale)
 
     def _normal_entropy(self) -> Array:
-        # The product lets an invalid row's NaN reach loc too.
-        return self._log_sigma_times(_ROOT_2_PI_E) + 0 * self.loc
+        return self._log_sigma_times(_ROOT_2_PI_E)
 
     def _normal_cross_entropy(self, q: Self) -> Array:
         if self.scale is not None and q.scale is not None:
@@ -156,9 +155,7 @@ class Gaussian(Family):
         return cross_entropy_from(direct, self._normal_entropy(), gaussian_kl(self, q))
 
     def _normal_renyi_entropy(self, alpha: Array) -> Array:
-        return (
-            self._log_sigma_times(_ROOT_2_PI) + exponential_renyi_entropy(alpha) / 2 + 0 * self.loc
-        )
+        return self._log_sigma_times(_ROOT_2_PI) + exponential_renyi_entropy(alpha) / 2
 
     def _standard_score(self, z: Array) -> Array:
         """The normal's log-density at `z` standard deviations from its mean."""
@@ -195,8 +192,10 @@ def gaussian_kl(p: Gaussian, q: Gaussian) -> Array:
 
 
 def gaussian_renyi(p: Gaussian, q: Gaussian, alpha: Array) -> Array:
-    """That of the variances, plus α (μp - μq)² / 2 (α σq² + (1 - α) σp²)."""
-    shift, x, excess = p.loc - q.loc, 2 * log_sigma_ratio(p, q), None
+    """The variances' divergence, plus α (μp - μq)² / 2 (α σq² + (1 - α) σp²)."""
+    shift = p.loc - q.loc
+    x = 2 * log_sigma_ratio(p, q)
+    excess = None
     if p.scale is not None and q.scale is not None:
         excess = relative_excess(p.scale, q.scale)
         excess = saturate(excess * saturate(excess + 2))

@@ -18,7 +18,7 @@ import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ class Point:
 
     @property
     def shape(self) -> Shape:
-        """That of x."""
+        """The shape of x."""
         return jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(self)))
 
     def astype(self, dtype: np.dtype) -> "Point":
@@ -204,17 +204,21 @@ def _tanh(u: Array) -> Array:
 _tanh.defjvps(lambda tangent, x, u: tangent * ((1 - x) * (1 + x)))
 
 
-def is_point(x: Any) -> bool:
+# A draw of one form, or a tuple of those of a product's parts.
+Points: TypeAlias = "Point | tuple[Points, ...]"
+
+
+def is_point(x: object) -> bool:
     """An `is_leaf` for the draws of a product, which are tuples of points."""
     return isinstance(x, Point)
 
 
-def values_of(points: Any) -> Any:
+def values_of(points: Points) -> Any:
     """The samples that these points round to."""
     return jax.tree.map(lambda point: point.value, points, is_leaf=is_point)
 
 
-def log_prob_from(scores: Array, points: Any) -> Array:
+def log_prob_from(scores: Array, points: Points) -> Array:
     """The log-density of x, from the scores of its points. Their further axes are the event."""
     for point in jax.tree.leaves(points, is_leaf=is_point):
         slope = point.log_slope(len(point.shape) - scores.ndim)
@@ -222,7 +226,7 @@ def log_prob_from(scores: Array, points: Any) -> Array:
     return scores
 
 
-def draw(distribution: Any, key: Array, shape: Shape) -> tuple[Any, Array]:
+def draw(distribution: Any, key: Array, shape: Shape) -> tuple[Points, Array]:
     """Points of anything that has samples, and their scores under it.
 
     The points have a gradient only if the distribution is reparameterised.
@@ -233,8 +237,9 @@ def draw(distribution: Any, key: Array, shape: Shape) -> tuple[Any, Array]:
     return jax.tree.map(Point, x), log_prob
 
 
-def score(form: Any, points: Any) -> Array:
+def score(form: Any, points: Points) -> Array:
     """The scores of any distribution's points, under a form."""
     if hasattr(form, "_score_points"):
         return form._score_points(points)
+    assert isinstance(points, Point)
     return form.log_prob(points.value) + points.log_slope(len(form.event_shape))

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.autodiff.slopes import Slopes, with_slopes
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.core.problems import Problem
-from divax._src.families.base import NOT_NEGATIVE, Family
+from divax._src.families.base import NOT_NEGATIVE, Family, Parameter
 from divax._src.families.noise import by_rejection, open_uniform
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import finite_order, skewed
@@ -23,12 +22,12 @@ from divax._src.numerics.logarithms import log
 from divax._src.numerics.ratio import (
     Ratio,
     divide,
-    fused_divide,
     is_positive,
     log_quotient,
+    quotient,
     relative_excess,
 )
-from divax._src.numerics.series import exp_remainder, quotient
+from divax._src.numerics.series import exp_remainder
 
 # The entropy less log(2πe λ)/2, as a series in 1/λ.
 _ASYMPTOTIC = (0, -1 / 12, -1 / 24, -19 / 360, -9 / 80, -863 / 2520, -1375 / 1008)
@@ -36,7 +35,7 @@ _ASYMPTOTIC = (0, -1 / 12, -1 / 24, -19 / 360, -9 / 80, -863 / 2520, -1375 / 100
 
 @with_slopes(lambda p, q: (log_quotient(p, q), -relative_excess(p, q)))
 def _kl(p: Array, q: Array) -> Array:
-    """P log(p/q) - p + q."""
+    """p log(p/q) - p + q."""
     return Ratio(p, q).generalized_kl
 
 
@@ -47,7 +46,7 @@ def _by_size(rate: Array, of_count: Callable[[int], float]) -> tuple[Array, Arra
     x = jnp.where(small, rate, 0)
     coefficients = [of_count(k) * (limit**k / math.factorial(k)) for k in range(terms)]
     mean = jnp.exp(-x) * horner(x / limit, coefficients)
-    return small, mean, fused_divide(1, jnp.where(small, limit, rate))
+    return small, mean, quotient(1.0, jnp.where(small, limit, rate))
 
 
 def _entropy_slopes(rate: Array) -> Slopes:
@@ -66,9 +65,10 @@ def _entropy(rate: Array) -> Array:
 
 
 def _renyi(p: Array, q: Array, alpha: Array) -> Array:
-    """P (e^y - 1)/β - p + q, with y = β log(p/q). For small y, that is KL and a series."""
+    """p (e^y - 1)/β - p + q, with y = β log(p/q). For small y, that is KL and a series."""
     swap, beta, factor = skewed(alpha)
-    a, b = jnp.where(swap, q, p), jnp.where(swap, p, q)
+    a = jnp.where(swap, q, p)
+    b = jnp.where(swap, p, q)
     log_ratio = log_quotient(a, b)
     small = abs(beta * log_ratio) < 1
     y = jnp.where(small, beta, 0) * log_ratio
@@ -98,7 +98,7 @@ def _log_chance_slopes(rate: Array, count: Array, excess: Array) -> Slopes:
 
 @with_slopes(_log_chance_slopes)
 def _log_chance(rate: Array, count: Array, excess: Array) -> Array:
-    """K log λ - λ - log k!, where `excess` is k - λ.
+    """k log λ - λ - log k!, where `excess` is k - λ.
 
     As log k! = k log k - k + h(k) + log k, the large terms come to -(k log(k/λ) - k + λ).
     """
@@ -156,12 +156,8 @@ class Poisson(Family):
         0.0050
     """
 
-    rate: Array
-    constraints = {"rate": NOT_NEGATIVE}
+    rate: Parameter = Parameter(NOT_NEGATIVE)
     _charts = (Chart.COUNT, Chart.LINE)
-
-    def __init__(self, rate: Numbers) -> None:
-        super().__init__(rate=rate)
 
     def _entropy(self) -> Array:
         positive = is_positive(self.rate)

@@ -3,19 +3,15 @@
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from divax._src.core.call import Batch
-from divax._src.core.form import Form, Numbers, cannot_compare, real_array
-from divax._src.core.layout import Layout, Shape, is_marked, with_rank
-from divax._src.core.problems import Problem, any_of
-from divax._src.core.reduction import Reducer, kept_by_all
-from divax._src.families.adapters import Distribution, as_form, is_distribution, register_adapter
-from divax._src.families.points import Point, draw, score
+from divax._src.adapters.registry import Distribution, as_form, is_distribution, register_adapter
+from divax._src.core.form import Form, Numbers, real_array
+from divax._src.core.layout import Shape
+from divax._src.families.points import Point, Points, draw, score
 from divax._src.numerics.sums import long_sum
 
 
@@ -45,7 +41,8 @@ class Independent(Form):
         if not hasattr(ndims, "__index__") or isinstance(ndims, jax.core.Tracer) or ndims < 0:
             raise ValueError(f"ndims counts axes. Give a Python int from 0 up, not {ndims!r}.")
         if isinstance(form, Independent):
-            form, ndims = form.form, form.ndims + ndims
+            ndims = form.ndims + ndims
+            form = form.form
         super().__init__(form=form, ndims=operator.index(ndims))
 
     @property
@@ -61,9 +58,6 @@ class Independent(Form):
     def event_shape(self) -> Shape:
         """The shape of one sample of one row."""
         return (*self.form.batch_shape[len(self.batch_shape) :], *self.form.event_shape)
-
-    def with_traced_options(self) -> Self:
-        return self.with_fields({"form": self.form.with_traced_options()})
 
     def log_prob(self, x: Numbers) -> Array:
         """The log-density of each event in `x`: the sum over its elements."""
@@ -91,19 +85,19 @@ class Independent(Form):
 
     @property
     def _elements(self) -> Any:
-        _check_has_axes(self.form.batch_shape, self.ndims)
+        check_has_axes(self.form.batch_shape, self.ndims)
         return self.form
 
     def _summed(self, values: Array) -> Array:
-        _check_has_axes(values.shape, self.ndims)
+        check_has_axes(values.shape, self.ndims)
         rows = values.shape[: values.ndim - self.ndims]
         return long_sum(values, tuple(range(-self.ndims, 0))).reshape(rows)
 
-    def _draw_points(self, key: Array, shape: Shape) -> tuple[Any, Array]:
+    def _draw_points(self, key: Array, shape: Shape) -> tuple[Points, Array]:
         points, scores = draw(self._elements, key, shape)
         return points, self._summed(scores)
 
-    def _score_points(self, points: Any) -> Array:
+    def _score_points(self, points: Points) -> Array:
         return self._summed(score(self.form, points))
 
 
@@ -129,22 +123,21 @@ class Product(Form):
 
     @property
     def event_ranks(self) -> Mapping[str, int]:  # type: ignore[override]
-        return {name: 0 for name in vars(self) if name != "_static"}
+        return dict.fromkeys(self.nested, 0)
+
+    @property
+    def nested(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(vars(self))
 
     @property
     def parts(self) -> tuple[Any, ...]:
         """The forms."""
-        return tuple(getattr(self, name) for name in self.event_ranks)
+        return tuple(vars(self).values())
 
     @property
     def reparameterized(self) -> bool:
         """Whether the samples of every part carry gradients."""
         return all(part.reparameterized for part in self.parts)
-
-    def with_traced_options(self) -> Self:
-        return self.with_fields(
-            {n: getattr(self, n).with_traced_options() for n in self.event_ranks}
-        )
 
     def log_prob(self, x: Sequence[Numbers] | Array) -> Array:
         """The log-density of `x`.
@@ -193,7 +186,7 @@ class Product(Form):
     def _draw_points(self, key: Array, shape: Shape) -> tuple[tuple[Any, ...], Array]:
         return _joined([draw(part, key, shape) for part, key in self._with_keys(key)])
 
-    def _score_points(self, points: Any) -> Array:
+    def _score_points(self, points: Points) -> Array:
         if isinstance(points, Point):  # Another library's sample, with the parts on a last axis.
             return self.log_prob(points.value)
         return add_parts([score(part, point) for part, point in self._paired(points)])
@@ -209,7 +202,8 @@ def _product_or_numbers(items: tuple[Any, ...]) -> Any:
     return Product(*items) if any(map(is_distribution, leaves)) else items
 
 
-def _check_has_axes(batch: Shape, ndims: int) -> None:
+def check_has_axes(batch: Shape, ndims: int) -> None:
+    """Raises unless `Independent` can join the last `ndims` axes of these rows."""
     if len(batch) < ndims:
         raise ValueError(
             f"Independent joins {ndims} batch axes, but the rows have shape {batch}. Lower ndims, "
@@ -217,7 +211,8 @@ def _check_has_axes(batch: Shape, ndims: int) -> None:
         )
 
 
-def _check_same_rows(batches: Sequence[Shape]) -> None:
+def check_same_rows(batches: Sequence[Shape]) -> None:
+    """Raises unless the parts of a product have one batch shape."""
     if len(set(batches)) > 1:
         raise ValueError(
             f"The parts of a product must have the same rows, but have {list(batches)}. If a "
@@ -227,71 +222,6 @@ def _check_same_rows(batches: Sequence[Shape]) -> None:
 
 def add_parts(terms: Sequence[Array]) -> Array:
     """The sum of a product's terms, in the widest of their dtypes."""
-    _check_same_rows([term.shape for term in terms])
+    check_same_rows([term.shape for term in terms])
     dtype = max((term.dtype for term in terms), key=lambda dtype: dtype.itemsize)
     return functools.reduce(operator.add, (term.astype(dtype) for term in terms))
-
-
-def factors(inputs: Mapping[str, Form]) -> tuple[list[dict[str, Form]], int]:
-    """The inputs of each term of a product's sum, and how many batch axes each is summed over."""
-    forms = list(inputs.values())
-    if joined := [form.ndims for form in forms if isinstance(form, Independent)]:
-        ndims = min(joined)
-
-        def opened(name: str, form: Form) -> Form:
-            if isinstance(form, Independent):
-                rest = form.ndims - ndims
-                return Independent(form.form, rest) if rest else form.form
-            if ndims and form.batch_shape:
-                remedy = f"Wrap {name} in divax.Independent too, with the same event."
-                raise cannot_compare(inputs, remedy)
-            return form
-
-        return [{name: opened(name, form) for name, form in inputs.items()}], ndims
-    parts = [getattr(form, "parts", ()) for form in forms]
-    if len(set(map(len, parts))) > 1:
-        raise cannot_compare(inputs, "Give both as tuples with the same number of forms.")
-    return [
-        {f"{name}[{i}]": part for name, part in zip(inputs, each, strict=True)}
-        for i, each in enumerate(zip(*parts, strict=True))
-    ], 0
-
-
-def _unchanged(value: Array, **parameters: Any) -> Array:
-    return value
-
-
-def product_batch(terms: Sequence[Batch], ndims: int) -> Batch:
-    """The batch whose rows add up these batches, and their last `ndims` axes."""
-    _check_same_rows([term.layout.batch for term in terms])
-    _check_has_axes(whole := terms[0].layout.batch, ndims)
-    rank = len(whole) - ndims
-    event = tuple(range(rank, len(whole)))
-    dtype = max((term.layout.dtype for term in terms), key=lambda dtype: dtype.itemsize)
-
-    def summed(term: Batch, reducer: Reducer) -> list[Array]:
-        def for_elements(x: Any) -> Any:
-            if is_marked(x):
-                return x
-            return jnp.expand_dims(x if x.dtype == bool else x.astype(term.layout.dtype), event)
-
-        given = reducer.keep, reducer.parameters
-        keep, parameters = jax.tree.map(for_elements, given, is_leaf=is_marked)
-        keep = kept_by_all(keep, term.keep)
-        raw = Reducer(keep, None, None, None, None, parameters, _unchanged, 1)
-        return [long_sum(x, event) for x in term.values(raw)]
-
-    def values(reducer: Reducer) -> list[Array]:
-        results = zip(*(summed(term, reducer) for term in terms), strict=True)
-        return [reducer.divided(reducer.masked().row_values(add_parts(each))) for each in results]
-
-    def problems() -> Iterator[Problem]:
-        for term in terms:
-            for rows, text in term.problems():
-                rows = with_rank(rows if term.keep is None else rows & term.keep, len(whole) + 1)
-                yield Problem(rows.any(event), text)
-
-    # A row counts unless all of its elements are ignored.
-    kept = [term.keep.any(event) for term in terms if term.keep is not None]
-    keep = any_of(kept) if len(kept) == len(terms) else None
-    return Batch(Layout(whole[:rank], 0, rank, dtype), values, problems, keep)

@@ -51,8 +51,10 @@ def by_tilting(
         entropy: Takes one side's parameters. If it is given, Q's stand for the constant density 1,
             to which KL is minus the entropy, and the result is Rényi's entropy of P.
     """
-    alpha, eps = finite_order(alpha), float(jnp.finfo(alpha.dtype).eps)
-    below, at_one = alpha < 1, alpha == 1
+    eps = float(jnp.finfo(alpha.dtype).eps)
+    alpha = finite_order(alpha)
+    below = alpha < 1
+    at_one = alpha == 1
     # At α = 1 the second term is 0. A small step gives its slope in α.
     beta = jnp.where(at_one, eps, alpha - 1)
     weight = jnp.where(below, -alpha, jnp.where(at_one, (alpha - 1) / eps, 1)) / beta
@@ -84,7 +86,7 @@ def off_zero(alpha: Array) -> tuple[Array, Array]:
 
 
 def exponential_renyi_entropy(alpha: Array) -> Array:
-    """Log α/(α - 1), that of the standard exponential distribution."""
+    """log α/(α - 1), that of the standard exponential distribution."""
     alpha, infinite = off_zero(alpha)
     near = (alpha > 0.5) & (alpha < 2)
     series = 1 + log1p_excess_near_zero(jnp.where(near, alpha - 1, 0))

@@ -16,11 +16,12 @@ from divax._src.numerics.ratio import (
     Ratio,
     divide,
     log1p_excess_near_zero,
+    quotient,
     reciprocal,
     relative_excess,
     saturate,
 )
-from divax._src.numerics.series import decay, exp_remainder, quotient
+from divax._src.numerics.series import decay, exp_remainder
 
 
 @with_slopes(lambda scale, constant: [reciprocal(scale)])
@@ -72,8 +73,10 @@ def _decay_of_size(x: Array) -> tuple[Array, Array]:
 
 def blended_mean(x: Array, alpha: Array) -> tuple[Array, Array]:
     """α mean(Q) + (1 - α) mean(P) over the larger mean (or 1), and where that is positive."""
-    (ratio, shortfall), alpha = _decay_of_size(x), finite_order(alpha)
-    first, second = jnp.where(x < 0, alpha, 1 - alpha), jnp.where(x < 0, 1 - alpha, alpha)
+    ratio, shortfall = _decay_of_size(x)
+    alpha = finite_order(alpha)
+    first = jnp.where(x < 0, alpha, 1 - alpha)
+    second = jnp.where(x < 0, 1 - alpha, alpha)
     blend = jnp.where(second < 0, 1 - second * shortfall, first + second * ratio)
     blend = jnp.where(first < 0, ratio + first * shortfall, blend)
     return jnp.where(blend > 0, blend, 1), blend > 0
@@ -84,7 +87,8 @@ def _scale_renyi(x: Array, alpha: Array, excess: Array | None) -> Array:
     swap, beta, factor = skewed(alpha)
     x = jnp.where(swap, -x, x)
     cap = math.log(jnp.finfo(x.dtype).max) - 2
-    near, beyond = abs(x) < 1, x > cap
+    near = abs(x) < 1
+    beyond = x > cap
     e = jnp.where(x < 0, -shortfall, quotient(shortfall, jnp.where(abs(x) > cap, 1, ratio)))
     e = jnp.where(beyond, math.exp(cap), e)
     if excess is not None:
@@ -93,7 +97,8 @@ def _scale_renyi(x: Array, alpha: Array, excess: Array | None) -> Array:
     u = -beta * jnp.where(diverges, 0, e)
 
     # While u is small, log(1 + u)/u is a series, in which β = 0 is no special case.
-    mild, small = (u > -0.5) & (u < 1), jnp.where(near, x, 0)
+    mild = (u > -0.5) & (u < 1)
+    small = jnp.where(near, x, 0)
     bend = e * log1p_excess_near_zero(jnp.where(mild, u, 0))
     curve = jnp.where(near, small * small * exp_remainder(small, 1), e - x)
     logarithm = log_times(1 + u, constant=1) + jnp.where(beyond, x - cap, 0)
@@ -103,7 +108,8 @@ def _scale_renyi(x: Array, alpha: Array, excess: Array | None) -> Array:
 
 def _scale_renyi_slopes(x: Array, alpha: Array, excess: Array | None) -> Slopes:
     """In x it is α e/(1 - β e). The slope in α is seldom needed, and is left to JAX."""
-    shortfall, (blend, _) = _decay_of_size(x)[1], blended_mean(x, alpha)
+    shortfall = _decay_of_size(x)[1]
+    blend, _ = blended_mean(x, alpha)
     in_x = quotient(finite_order(alpha) * jnp.where(x < 0, -shortfall, shortfall), blend)
     _, in_alpha = jax.jvp(lambda a: _scale_renyi(x, a, excess), (alpha,), (jnp.ones_like(alpha),))
     return in_x, in_alpha

@@ -24,14 +24,15 @@ from divax._src.families.points import Chart, Point, tanh_edge
 from divax._src.families.scales import log_times
 from divax._src.numerics import double_word
 from divax._src.numerics.normal_tail import log_normal_tail
-from divax._src.numerics.ratio import Ratio, fused_divide, saturate
+from divax._src.numerics.ratio import Ratio, quotient, saturate
 
 
 @functools.cache
 def _nodes(dtype: np.dtype) -> list[tuple[float, float]]:
     """Values of K and their weights. Its density is 8K Σ (-1)^(n-1) n² exp(-2n²K²)."""
     span = (0.27, 2.8, 12) if dtype == jnp.float32 else (0.18, 4.2, 30)
-    k, n = np.geomspace(*span), np.arange(1, 50)[:, None]
+    k = np.geomspace(*span)
+    n = np.arange(1, 50)[:, None]
     weights = k**2 * (-((-1.0) ** n) * n**2 * np.exp(-2 * (n * k) ** 2)).sum(0)
     return list(zip(k.tolist(), (weights / weights.sum()).tolist(), strict=True))
 
@@ -40,13 +41,15 @@ def _folded(loc: Array, scale: Array) -> tuple[Array, Array, Array]:
     """The means over K of F's slope in μ, of s times its slope in s, and of that slope over s."""
     in_loc = times = over = jnp.zeros_like(loc * scale)
     unit = lax.stop_gradient(jnp.maximum(scale, 1))  # Keeps σ² from overflowing.
-    inverse_unit = fused_divide(1, unit)
+    inverse_unit = quotient(1.0, unit)
     for k, weight in _nodes(loc.dtype):
         square = (scale * inverse_unit) ** 2 + (k * inverse_unit) ** 2
         inverse = lax.rsqrt(square)
         z = jnp.clip(loc * inverse_unit * inverse * math.sqrt(0.5), -30, 30)
         bell = weight * math.sqrt(2 / math.pi) * jnp.exp(-z * z) * inverse
-        in_loc, times, over = in_loc + weight * lax.erf(z), times + bell * square, over + bell
+        in_loc = in_loc + weight * lax.erf(z)
+        times = times + bell * square
+        over = over + bell
     return in_loc, times * unit, over * inverse_unit
 
 
@@ -120,7 +123,7 @@ class TanhNormal(Gaussian):
         return Point(self.loc, chart=Chart.TANH).value
 
     def _mean_log_slope(self) -> Array:
-        """E log tanh'(u)."""
+        """The mean of log tanh'(u), for u from the normal."""
         return -2 * _mean_log_cosh(self.loc, saturate(self.sigma))
 
     def _entropy(self) -> Array:

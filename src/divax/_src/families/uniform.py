@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from divax._src.core.constraints import REAL
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
 from divax._src.core.problems import Problem
-from divax._src.families.base import Family
+from divax._src.families.base import Family, Parameter
 from divax._src.families.noise import open_uniform
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import finite_order
@@ -36,14 +35,11 @@ class Uniform(Family):
         [ 2. inf]
     """
 
-    low: Array
-    high: Array
-    constraints = {"low": replace(REAL, filler=0), "high": REAL}
+    low: Parameter = Parameter(replace(REAL, filler=0))
+    high: Parameter = Parameter(REAL)
     reparameterized = True
+    fixed_support = False
     _charts = (Chart.LINE,)
-
-    def __init__(self, low: Numbers, high: Numbers) -> None:
-        super().__init__(low=low, high=high)
 
     def violations(self) -> Iterator[Problem]:
         yield from super().violations()
@@ -72,7 +68,7 @@ class Uniform(Family):
 
     def _cross_entropy(self, q: Self) -> Array:
         # The product lets an invalid row's NaN reach P too.
-        return q._entropy() + self._infinite_unless_within(q) + 0 * self.low
+        return q._entropy() + self._infinite_unless_within(q)
 
     def _kl_divergence(self, q: Self) -> Array:
         return q._log_width_over(self.low, self.high) + self._infinite_unless_within(q)
@@ -83,7 +79,8 @@ class Uniform(Family):
         low = jnp.where(below & (q.low > self.low), q.low, self.low)
         high = jnp.where(below & (q.high < self.high), q.high, self.high)
         apart = high <= low
-        low, high = jnp.where(apart, self.low, low), jnp.where(apart, self.high, high)
+        low = jnp.where(apart, self.low, low)
+        high = jnp.where(apart, self.high, high)
         order = jnp.where(below, alpha, 0)
         value = q._log_width_over(low, high) + order / (1 - order) * self._log_width_over(low, high)
         infinite = jnp.where(below, jnp.where(apart, jnp.inf, 0), self._infinite_unless_within(q))

@@ -10,18 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff.slopes import with_slopes
+from divax._src.autodiff.slopes import with_slopes, with_value
 from divax._src.core.constraints import REAL
-from divax._src.core.form import Numbers
 from divax._src.core.layout import Shape
-from divax._src.families.base import NOT_NEGATIVE, Family, cross_entropy_from
+from divax._src.families.base import NOT_NEGATIVE, Family, Parameter, cross_entropy_from
 from divax._src.families.noise import by_rejection, open_uniform
 from divax._src.families.points import Chart, Point
 from divax._src.families.renyi_orders import by_tilting, finite_order
 from divax._src.numerics.angles import wrapped
 from divax._src.numerics.bessel import bessel_ratio, log_i0_gap, log_i0e
 from divax._src.numerics.double_word import horner, two_sum
-from divax._src.numerics.series import quotient, with_value
+from divax._src.numerics.ratio import quotient
 
 
 def _taylor(x: Array, first: int) -> Array:
@@ -72,20 +71,16 @@ class VonMises(Family):
         0.344
     """
 
-    loc: Array
-    concentration: Array
-    constraints = {"loc": REAL, "concentration": NOT_NEGATIVE}
+    loc: Parameter = Parameter(REAL)
+    concentration: Parameter = Parameter(NOT_NEGATIVE)
     _charts = (Chart.ANGLE, Chart.LINE)
-
-    def __init__(self, loc: Numbers, concentration: Numbers) -> None:
-        super().__init__(loc=loc, concentration=concentration)
 
     def _turning(self, q: Self) -> Array:
         sine, _ = _half_angle(self.loc, q.loc)
         return 2 * bessel_ratio(self.concentration).value * (q.concentration * sine * sine)
 
     def _entropy(self) -> Array:
-        return _entropy(self.concentration) + 0 * self.loc
+        return _entropy(self.concentration)
 
     def _cross_entropy(self, q: Self) -> Array:
         direct = _entropy_at(self.concentration, q.concentration) + self._turning(q)
@@ -95,28 +90,33 @@ class VonMises(Family):
         return log_i0_gap(self.concentration, q.concentration) + self._turning(q)
 
     def _renyi_divergence(self, q: Self, alpha: Array) -> Array:
-        """That at δ = 0, plus (f(c) - f(m))/β.
+        """The divergence at δ = 0, plus (f(c) - f(m))/β.
 
         p^α q^(1-α) has the concentration c, which at δ = 0 is m = |α a - β b|. As
         c² = m² + 4αβ ab sin²(δ/2), the difference c - m is β times a `step` that cannot cancel.
         """
-        a, b = self.concentration, q.concentration
+        a = self.concentration
+        b = q.concentration
         aligned = by_tilting(log_i0_gap, [a], [b], alpha, _nowhere)
-        alpha, (sine, cosine) = finite_order(alpha), _half_angle(self.loc, q.loc)
+        alpha = finite_order(alpha)
+        sine, cosine = _half_angle(self.loc, q.loc)
         beta = alpha - 1
         m = jnp.where(beta < 0, alpha * a - beta * b, a + beta * (a - b))
         m = jnp.where(abs(m) < 1e-9, with_value(jnp.full_like(m, 1e-9), m), m)  # c is 0 at m = 0.
         pull = 2 * beta * b * sine
-        c, m = jnp.hypot(m + pull * sine, pull * cosine), abs(m)
+        c = jnp.hypot(m + pull * sine, pull * cosine)
+        m = abs(m)
         step = a * quotient(4 * alpha * (b * sine * sine), c + m)
         lost = lax.stop_gradient(jnp.where(abs(c - m) < m / 2, beta * step - (c - m), 0))
-        at_m, curve = bessel_ratio(m), log_i0_gap(m, c, lost) / jnp.where(beta == 0, 1, beta)
+        at_m = bessel_ratio(m)
+        curve = log_i0_gap(m, c, lost) / jnp.where(beta == 0, 1, beta)
         curve = jnp.where(beta == 0, beta * step * (step * at_m.slope) / 2, curve)
         return aligned + step * at_m.value + curve
 
     def _renyi_entropy(self, alpha: Array) -> Array:
-        p, flat = [self.concentration], [jnp.zeros_like(alpha)]
-        return by_tilting(log_i0_gap, p, flat, alpha, _nowhere, _entropy) + 0 * self.loc
+        p = [self.concentration]
+        flat = [jnp.zeros_like(alpha)]
+        return by_tilting(log_i0_gap, p, flat, alpha, _nowhere, _entropy)
 
     def _score(self, point: Point) -> Array:
         # cos - 1 would lose all digits at a high concentration, so it is -2 sin² of the half angle.

@@ -1,21 +1,23 @@
 """Pearson's χ² divergence."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure, are_categorical
 from divax._src.measures.renyi import at_fixed_order
 from divax._src.measures.terms import Ordered, at_least_zero, both_gradients, ordered
-from divax._src.numerics.series import finite_exp, in_range_of_exp, quotient, safe_exp
+from divax._src.numerics.ratio import quotient
+from divax._src.numerics.series import finite_exp, in_range_of_exp, safe_exp
 
 
 def _drift(order: Ordered, gap: Array, axis: ClassAxis) -> Array:
@@ -29,7 +31,7 @@ def _lead(pair: Pair, order: Ordered, exp: Callable[[Array], Array]) -> Array:
     tiny = order.gap > 40
     lead = quotient(pair.p.prob, jnp.where(tiny | ~pair.common, 1, order.ratio))
     lead = jnp.where(tiny, exp(pair.p.log_prob + order.gap), lead)
-    return jnp.where(order.p_larger & pair.common, lead, pair.q.prob)
+    return jnp.where(order.p_larger & pair.common & ~pair.masked, lead, pair.q.prob)
 
 
 def _chi_squared(pair: Pair) -> Array:
@@ -41,7 +43,8 @@ def _chi_squared(pair: Pair) -> Array:
 
 def _gradient(in_p: bool, pair: Pair) -> Array:
     """With r = p/q, a term's slope is 2 (r - 1) in p, and 1 - r² in q."""
-    order, side = ordered(pair), pair.p if in_p else pair.q
+    order = ordered(pair)
+    side = pair.p if in_p else pair.q
     above = order.p_larger & pair.common
     ceiling = jnp.finfo(pair.dtype).max / (4 * pair.axis.total_size)  # So that sums stay finite.
     lead = jnp.minimum(_lead(pair, order, finite_exp), ceiling)
@@ -58,11 +61,10 @@ def _from_renyi(value: Array) -> Array:
     return jnp.expm1(value) + infinite
 
 
-_CHI_SQUARED = Measure(
-    "chi_squared_divergence",
-    (Formula(_chi_squared, both_gradients(_gradient)),),
-    from_additive=(at_fixed_order("log1p_chi_squared"), _from_renyi),
-)
+_NAME = "chi_squared_divergence"
+_OF_CLASSES = DistributionMeasure(_NAME, (Formula(_chi_squared, both_gradients(_gradient)),))
+# χ² does not add up over independent parts, but Rényi's divergence does.
+_FROM_RENYI = replace(at_fixed_order("log1p_chi_squared"), name=_NAME, postprocess=_from_renyi)
 
 
 def chi_squared_divergence(
@@ -88,4 +90,7 @@ def chi_squared_divergence(
         >>> print(f"{dx.chi_squared_divergence([0.8, 0.2], [0.5, 0.5]):.4f}")
         0.3600
     """
-    return _CHI_SQUARED({"p": p, "q": q}, Keywords.among(locals()))[0]
+    keywords = Keywords.among(locals())
+    forms = as_forms(p=p, q=q)
+    measure = _OF_CLASSES if are_categorical(forms.values()) else _FROM_RENYI
+    return measure(forms, keywords)[0]

@@ -5,17 +5,17 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Formula, Gradient
-from divax._src.categorical.pair import LOG_RATIO_NEEDS, Pair
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
+from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import statistic
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.entropy import in_own_space
 from divax._src.measures.weighted_cross_entropy import weighted_cross_entropy
-from divax._src.numerics.series import quotient
+from divax._src.numerics.ratio import quotient
 
 
 @statistic
@@ -30,7 +30,7 @@ def mean_q_log_weight(pair: Pair) -> Array:
 
 @statistic
 def tail_q_log_weight(pair: Pair) -> Array:
-    """The same without the term of P's dominant class."""
+    """Σ p ℓ_q, with ℓ_q Q's log-weights, without the term of P's dominant class."""
     return pair.sum(jnp.where(pair.p.dominant, 0, pair.p.prob * pair.q.log_weight))
 
 
@@ -65,14 +65,10 @@ def _quick_gradient_in_q(pair: Pair) -> Array:
     return jnp.where(near, pair.sum(exact) * pair.p.prob - exact, plain)
 
 
-CROSS_ENTROPY = Formula(
-    row_cross_entropy,
-    (
-        Gradient(_gradient_in_p, ("mean_q_log_weight", "tail_q_log_weight")),
-        Gradient(_quick_gradient_in_q, LOG_RATIO_NEEDS),
-    ),
+CROSS_ENTROPY = Formula(row_cross_entropy, (_gradient_in_p, _quick_gradient_in_q))
+_CROSS_ENTROPY = DistributionMeasure(
+    "cross_entropy", (CROSS_ENTROPY,), ("cross_entropy",), scores_q=True
 )
-_CROSS_ENTROPY = Measure("cross_entropy", (CROSS_ENTROPY,), ("cross_entropy",), scores_q=True)
 
 
 def cross_entropy(
@@ -108,4 +104,4 @@ def cross_entropy(
     keywords = Keywords.among(locals())
     if class_weights is not None:
         return weighted_cross_entropy(p, q, class_weights, keywords)
-    return _CROSS_ENTROPY({"p": p, "q": q}, keywords)[0]
+    return _CROSS_ENTROPY(as_forms(p=p, q=q), keywords)[0]

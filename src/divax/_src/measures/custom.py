@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from divax._src.adapters.registry import as_form
+from divax._src.autodiff.slopes import with_value
 from divax._src.categorical.pair import Pair
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.closures import Program, trace
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout
-from divax._src.families.adapters import as_form
 from divax._src.measures.slots import has_slots, traced_for_slots
 from divax._src.measures.traced import run_traced
-from divax._src.numerics.series import with_value
 
 
 class SideRow(NamedTuple):
@@ -119,10 +119,8 @@ def categorical_measure(formula: Callable[..., Array]) -> Callable[..., Array]:
     def measure(*args: Any, **kwargs: Any) -> Array:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        keywords, values = (
-            Keywords.among(bound.arguments),
-            {x.name: bound.arguments[x.name] for x in own},
-        )
+        keywords = Keywords.among(bound.arguments)
+        values = {x.name: bound.arguments[x.name] for x in own}
         static = {key: x for key, x in values.items() if x is None or isinstance(x, str | bool)}
         numbers = {key: x for key, x in values.items() if key not in static}
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from jax import Array
 
+from divax._src.adapters.registry import Distribution, as_forms
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
 from divax._src.measures.cross_entropy import CROSS_ENTROPY
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.entropy import ENTROPY
 from divax._src.measures.kl import KL
 
@@ -22,7 +22,7 @@ class Decomposition(NamedTuple):
     kl_divergence: Array
 
 
-_DECOMPOSE = Measure(
+_DECOMPOSE = DistributionMeasure(
     "decompose", (ENTROPY, CROSS_ENTROPY, KL), Decomposition._fields, scores_q=True
 )
 
@@ -52,4 +52,4 @@ def decompose(
         >>> print(f"{ce:.4f} = {h:.4f} + {kl:.4f}")
         1.1752 = 0.8979 + 0.2773
     """
-    return Decomposition(*_DECOMPOSE({"p": p, "q": q}, Keywords.among(locals())))
+    return Decomposition(*_DECOMPOSE(as_forms(p=p, q=q), Keywords.among(locals())))

@@ -1,145 +1,99 @@
 """A measure of distributions, and how it finds its formula for the forms that it is given."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
-
-import jax.numpy as jnp
-from jax import Array
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.batch import categorical_batch
-from divax._src.categorical.formula import Formula
-from divax._src.categorical.labels import Labels
-from divax._src.categorical.linear import LinearLogits
-from divax._src.categorical.logits import Logits
-from divax._src.categorical.weights import Probabilities
-from divax._src.core.call import Batch, Computation
-from divax._src.core.form import cannot_compare
+from divax._src.categorical.batch import CategoricalBatch
+from divax._src.categorical.measurement import Formula
+from divax._src.core.form import Form, cannot_compare
 from divax._src.core.keywords import Keywords
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.families.base import Family, family_batch
-from divax._src.families.bernoulli import Bernoulli
+from divax._src.core.measure import Batch, Inputs, Measure
+from divax._src.families.base import Family
+from divax._src.families.batch import FamilyBatch, ProductBatch, factors
 from divax._src.families.diagonal_normal import with_vector_events
-from divax._src.families.dispatch import closed_form
-from divax._src.families.product import Independent, Product, factors, product_batch
-
-
-def check_argument_order(name: str, forms: Mapping[str, Any]) -> None:
-    """Refuses logits as P and hard labels as Q: the loss would be `inf`, with no gradient."""
-    (first, p), (second, q) = forms.items()
-    has_logits = isinstance(p, Logits | LinearLogits) or (
-        isinstance(p, Bernoulli) and p.probs is None
-    )
-    if isinstance(q, Labels):
-        is_hard = q.given("smoothing") is None
-    else:
-        holds_chances = (
-            isinstance(q, Probabilities | Bernoulli) and getattr(q, "logits", None) is None
-        )
-        is_hard = holds_chances and not jnp.issubdtype(q.arrays[0].dtype, jnp.floating)
-    if has_logits and is_hard:
-        raise TypeError(
-            f"{name} would score {first}'s logits under {second}'s hard labels, which is infinite. "
-            "The labels must be P, which comes first; optax and torch take the logits first."
-        )
+from divax._src.families.dispatch import FIXED_ORDERS, closed_form
+from divax._src.families.product import Independent, Product
 
 
 @dataclass(frozen=True, eq=False)
-class Measure(Computation):
-    """A measure with one or more results.
+class DistributionMeasure(Measure):
+    """A measure of forms, with one or more results.
 
     Attributes:
         name: The public function's name, for error messages.
         formulas: Its mathematics on categorical forms, one for each result.
         closed_forms: The names of the families' closed forms, one for each result. Only a measure
             that adds up over independent parts has them.
-        from_additive: For one that does not add up: a measure that does, and the function that
-            converts its value. They serve all but the categorical forms.
         scores_q: Whether it takes -log q under P, so that hard labels as Q must be a slip.
     """
 
     name: str
     formulas: tuple[Formula, ...] = ()
     closed_forms: tuple[str, ...] = ()
-    from_additive: "tuple[Measure, Callable[[Array], Array]] | None" = None
     scores_q: bool = False
 
-    def __call__(
-        self, distributions: Mapping[str, Distribution], keywords: Keywords, **parameters: Any
-    ) -> list[Array]:
-        """The results on these distributions, which are named as the user knows them."""
-        forms = {name: as_form(x, name).with_traced_options() for name, x in distributions.items()}
-        return self.run(forms, keywords, **parameters)
-
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
-        return self._batch(inputs, keywords, summed=False)
-
-    def _batch(self, inputs: Mapping[str, Any], keywords: Keywords, summed: bool) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords, summed: bool = False) -> Batch:
         """With `summed`, the last batch axis is part of an event, and may come back added up."""
         inputs = with_vector_events(inputs)
         forms = list(inputs.values())
         if self.scores_q:
-            check_argument_order(self.name, inputs)
-        kinds = {isinstance(form, Family) for form in forms}
-        categorical = len(kinds) == 1 and all(isinstance(form, Categorical) for form in forms)
-        if self.from_additive is not None and not categorical:
-            return self._by_additive(inputs, keywords, *self.from_additive)
+            self._check_order(inputs)
         if self.closed_forms and any(isinstance(form, Independent | Product) for form in forms):
             terms, ndims = factors(inputs)
-            return product_batch([self._batch(x, keywords, ndims > 0) for x in terms], ndims)
-        found = [closed_form(name, *forms) for name in self.closed_forms if kinds == {True}]
-        formulas = [formula for formula in found if formula is not None]
-        has_closed_form = 0 < len(formulas) == len(found)
+            return ProductBatch.of([self.lay_out(x, keywords, ndims > 0) for x in terms], ndims)
         # Bernoulli is both kinds. Its closed forms serve unless a kernel or a split is asked for.
-        plain = keywords.implementation in (None, "xla") and keywords.axis_name is None
-        if categorical and not (has_closed_form and plain):
-            return categorical_batch(self.formulas, inputs, keywords)
-        if not has_closed_form:
-            raise self._refusal(inputs)
+        is_plain = keywords.implementation in (None, "xla") and keywords.axis_name is None
+        if all(isinstance(x, Family) for x in forms) and (is_plain or not are_categorical(forms)):
+            found = [closed_form(name, *forms) for name in self.closed_forms]
+            if found and all(found):
+                return FamilyBatch.of(tuple(filter(None, found)), inputs, keywords, summed)
+        if are_categorical(forms):
+            return CategoricalBatch.of(self.formulas, inputs, keywords)
+        raise self._refusal(inputs)
 
-        def results(*forms: Family, **parameters: Array) -> list[Array]:
-            return [formula(*forms, **parameters) for formula in formulas]
+    def _check_order(self, forms: Inputs) -> None:
+        """Refuses logits as P and hard labels as Q: the loss would be `inf`, with no gradient."""
+        (first, p), (second, q) = forms.items()
+        if are_categorical([p, q]) and p.has_logits and q.is_hard:
+            raise TypeError(
+                f"{self.name} would score {first}'s logits under {second}'s hard labels, which is "
+                "infinite. The labels must be P, which comes first; optax and torch take the "
+                "logits first."
+            )
 
-        return family_batch(results, inputs, keywords, summed)
-
-    def _by_additive(
-        self,
-        inputs: Mapping[str, Any],
-        keywords: Keywords,
-        additive: "Measure",
-        convert: Callable[[Array], Array],
-    ) -> Batch:
-        batch = replace(additive, name=self.name).batch(inputs, keywords)
-
-        def postprocess(value: Array) -> Array:
-            return self.postprocess(convert(value))
-
-        return batch._replace(values=lambda x: batch.values(replace(x, postprocess=postprocess)))
-
-    def _refusal(self, inputs: Mapping[str, Any]) -> TypeError:
+    def _refusal(self, inputs: Inputs) -> TypeError:
         forms = list(inputs.values())
-        plain = [isinstance(form, Categorical) and not isinstance(form, Family) for form in forms]
-        if any(plain):
+        categorical = [form for form in forms if isinstance(form, Categorical)]
+        if any(not isinstance(form, Family) for form in categorical):
             remedy = "Give both as categorical forms, or both as one parametric form."
-            if any(isinstance(form, Bernoulli) for form in forms):
+            if any(form.is_binary for form in categorical):
                 remedy = "For yes-or-no targets or chances, wrap that side in divax.Bernoulli(...)."
             return cannot_compare(inputs, remedy)
-        others = [type(form).__name__ for form in forms if not isinstance(form, Categorical)]
+        other = next(type(form).__name__ for form in forms if not isinstance(form, Categorical))
         if not self.closed_forms:
             remedy = "Estimate KL with divax.monte_carlo_kl."
             if len(forms) == 2 and closed_form("bhattacharyya_distance", *forms):
-                remedy = "Use hellinger_distance, or kl_divergence."
+                remedy = "Use hellinger_distance, or estimate KL with divax.monte_carlo_kl."
             return TypeError(
-                f"{self.name} does not take {others[0]}, for which it has no closed form. {remedy}"
+                f"{self.name} does not take {other}, for which it has no closed form. {remedy}"
             )
         if len(forms) == 1:
             return TypeError(
-                f"{self.name} has no closed form for {others[0]}. divax.monte_carlo_entropy "
+                f"{self.name} has no closed form for {other}. divax.monte_carlo_entropy "
                 "estimates the entropy from samples."
             )
+        remedy = "divax.extend.register_kl adds a formula for it"
+        if {"renyi_divergence", *FIXED_ORDERS} & set(self.closed_forms):
+            remedy = "a family of your own gains this measure from a _renyi_divergence method"
         return cannot_compare(
             inputs,
             f"{self.name} has no closed form for them. divax.monte_carlo_kl estimates KL from "
-            "samples, and divax.extend.register_kl adds a formula for it.",
+            f"samples, and {remedy}.",
         )
+
+
+def are_categorical(forms: Iterable[Form]) -> bool:
+    """Whether they pair class by class. Yes-or-no events pair only with each other."""
+    kinds = {form.is_binary if isinstance(form, Categorical) else None for form in forms}
+    return kinds in ({True}, {False})

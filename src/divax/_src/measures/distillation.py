@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from divax._src.adapters.registry import Distribution, as_form, as_forms
 from divax._src.categorical.tempering import tempered
 from divax._src.categorical.top_k.form import TopK
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Form, Numbers, is_jax, real_array
+from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
 from divax._src.core.precision import stop_gradient
 from divax._src.core.problems import Problem, any_of, is_concrete, raise_first
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.jensen_shannon import SCALED_EVEN_JS, SCALED_JS, is_half, weight_problem
 from divax._src.measures.kl import KL
 
@@ -36,7 +37,7 @@ def _check(
 
 
 _BY_KL, _BY_JS, _BY_EVEN_JS = (
-    Measure(
+    DistributionMeasure(
         "distillation_loss",
         (formula,),
         check=_check,
@@ -99,16 +100,19 @@ def distillation_loss(
         0.4805
     """
     keywords = Keywords.among(locals())
-    given = {
-        "teacher": stop_gradient(as_form(teacher, "teacher")),
-        "student": as_form(student, "student"),
-    }
+    given = {"teacher": as_form(teacher, "teacher"), "student": as_form(student, "student")}
+    numbers = {"temperature": temperature, "reverse": reverse, **keywords.split()[1]}
+    check_indexes(given | numbers, keywords.axis)  # `stop_gradient` drops the teacher's.
+    given["teacher"] = stop_gradient(given["teacher"])
     forms, mismatch = _at_temperature(given, temperature)
+    forms = as_forms(**forms)
     if isinstance(reverse, int | float) and reverse in (0, 1):
         forms = dict(reversed(forms.items())) if reverse else forms
         return _BY_KL(forms, keywords, temperature=temperature, mismatch=mismatch)[0]
     measure = _BY_EVEN_JS if is_half(reverse) else _BY_JS
     if isinstance(teacher, TopK):
-        # The same loss, with the teacher as Q: only there is a tail that rounding hid restored.
-        forms, reverse = dict(reversed(forms.items())), 1 - real_array(reverse, "reverse")
+        # JS(P, Q; w) = JS(Q, P; 1 - w). A TopK's tail may have rounded to 0, and it is raised to
+        # what that rounding allows only when the TopK is Q.
+        forms = dict(reversed(forms.items()))
+        reverse = 1 - real_array(reverse, "reverse")
     return measure(forms, keywords, temperature=temperature, weight=reverse, mismatch=mismatch)[0]

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Formula, Gradient
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.side import Side, View
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 
 
 def row_entropy(view: View) -> Array:
@@ -19,7 +19,7 @@ def row_entropy(view: View) -> Array:
 
 
 def in_own_space(side: Side, slope: Array) -> Array:
-    """A derivative in the probabilities, as a `Gradient` returns it."""
+    """A derivative in the probabilities, as one of `Formula.gradients` returns it."""
     return side.prob * slope if side.rows.log_space else slope
 
 
@@ -29,8 +29,8 @@ def _gradient(view: View) -> Array:
     return in_own_space(p, jnp.where(p.support, p.mean_log_weight - p.log_weight, 0))
 
 
-ENTROPY = Formula(row_entropy, (Gradient(_gradient, ("p.mean_log_weight",)),))
-_ENTROPY = Measure("entropy", (ENTROPY,), ("entropy",))
+ENTROPY = Formula(row_entropy, (_gradient,))
+_ENTROPY = DistributionMeasure("entropy", (ENTROPY,), ("entropy",))
 
 
 def entropy(
@@ -56,4 +56,4 @@ def entropy(
         >>> print(dx.entropy([0.5, 0.25, 0.25], base=2))
         1.5
     """
-    return _ENTROPY({"p": p}, Keywords.among(locals()))[0]
+    return _ENTROPY(as_forms(p=p), Keywords.among(locals()))[0]

@@ -2,27 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.adapters.registry import Distribution
 from divax._src.autodiff.poison import poison
-from divax._src.autodiff.slopes import Slopes, with_slopes
+from divax._src.autodiff.slopes import Slopes, with_slopes, with_value
 from divax._src.categorical.pair import Pair
 from divax._src.core.class_axis import AxisName
 from divax._src.core.closures import Program, trace
+from divax._src.core.debugging import explain, unexplained
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
 from divax._src.core.layout import Layout
-from divax._src.core.problems import is_concrete
-from divax._src.families.adapters import Distribution
+from divax._src.core.problems import Problem
 from divax._src.measures.terms import ordered
 from divax._src.measures.total_variation import total_variation
 from divax._src.measures.traced import run_traced
-from divax._src.numerics.series import with_value
 
 _Function = Callable[[Array], Array]
 
@@ -43,7 +43,9 @@ def _sum_of_terms(
     at_zero: Array | float = math.nan,
     slope_at_infinity: Array | float = math.nan,
 ) -> Array:
-    p, q, info = pair.p.prob, pair.q.prob, jnp.finfo(pair.dtype)
+    p = pair.p.prob
+    q = pair.q.prob
+    info = jnp.finfo(pair.dtype)
     one = jnp.ones_like(pair.valid, pair.dtype)
     at_one, slope = jax.jvp(f, (one,), (one,))
 
@@ -61,7 +63,7 @@ def _sum_of_terms(
 
     p_larger, larger, *_ = ordered(pair)
     limit = jnp.where(p_larger, slope_at_infinity - slope, at_zero + slope)
-    one_sided = pair.p.support != pair.q.support
+    one_sided = (pair.p.support != pair.q.support) & ~pair.masked
     at_limit = one_sided | (pair.common & (larger > 0))
     edge = larger * jnp.where(at_limit & jnp.isfinite(limit), limit, 0)
     # An infinite limit does not give f at a ratio that is finite but out of the floats' range.
@@ -120,7 +122,8 @@ def f_divergence(
         >>> print(f"{kl:.4f}")
         0.6931
     """
-    keywords, forms = Keywords.among(locals()), {"p": p, "q": q}
+    keywords = Keywords.among(locals())
+    forms = {"p": p, "q": q}
 
     def trace_in(layout: Layout, arrays: Any) -> tuple[Program, list[Any]]:
         program, closure, result = trace(f, jax.ShapeDtypeStruct((), layout.dtype), beside=arrays)
@@ -130,13 +133,16 @@ def f_divergence(
 
     limits = {"at_zero": at_zero, "slope_at_infinity": slope_at_infinity}
     result = run_traced("f_divergence", trace_in, _sum_of_terms, forms, keywords, limits)
-    unexplained = jnp.isnan(result)
-    if is_concrete(unexplained) and unexplained.any():
+
+    def problems() -> Iterator[Problem]:
         given = {name: x for name, x in keywords._asdict().items() if name != "base"}
-        unexplained &= ~jnp.isnan(total_variation(p, q, **given))
-        if unexplained.any():
-            raise ValueError(
-                "f has no value at some p/q. Where p or q is 0, pass f's limits as at_zero= and "
-                "slope_at_infinity=; a ratio beyond the range of floats needs a finite limit."
-            )
+        with unexplained():  # A NaN in P or Q shows in any other measure too.
+            from_f = jnp.isnan(result) & ~jnp.isnan(total_variation(p, q, **given))
+        yield Problem(
+            from_f[..., None],
+            "f has no value at some p/q. Where p or q is 0, pass f's limits as at_zero= and "
+            "slope_at_infinity=; a ratio beyond the range of floats needs a finite limit.",
+        )
+
+    explain(jnp.isnan(result).any(), problems)
     return result

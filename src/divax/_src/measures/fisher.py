@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.labels import Labels
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Form, Numbers
 from divax._src.core.keywords import Axis, Keywords
 from divax._src.core.sharding import as_varying, axis_names, varying_axes
-from divax._src.families.adapters import Distribution, as_form
 from divax._src.families.product import Product
 from divax._src.measures.kl import kl_divergence
 

@@ -7,16 +7,17 @@ that sum is too large by m².
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.terms import at_least_zero, both_gradients
-from divax._src.numerics.series import finite_exp, quotient
+from divax._src.numerics.ratio import quotient
+from divax._src.numerics.series import finite_exp
 
 
 def _jeffreys(pair: Pair) -> Array:
@@ -28,7 +29,8 @@ def _jeffreys(pair: Pair) -> Array:
 def _gradient(in_p: bool, pair: Pair) -> Array:
     """A term's slope in p is log(p/q) + (p - q)/p, and likewise in q."""
     side, sign = (pair.p, 1) if in_p else (pair.q, -1)
-    log_ratio, difference = sign * pair.log_ratio, sign * pair.difference
+    log_ratio = sign * pair.log_ratio
+    difference = sign * pair.difference
     tiny = side.prob < 1e-30
     by_logs = 1 - finite_exp(-log_ratio)
     share = jnp.where(tiny, by_logs, quotient(difference, jnp.where(tiny, 1, side.prob)))
@@ -37,7 +39,7 @@ def _gradient(in_p: bool, pair: Pair) -> Array:
     return gradient if side.rows.log_space else jnp.where(side.support, gradient, 0)
 
 
-_JEFFREYS = Measure(
+_JEFFREYS = DistributionMeasure(
     "jeffreys_divergence",
     (Formula(_jeffreys, both_gradients(_gradient)),),
     ("jeffreys_divergence",),
@@ -69,4 +71,4 @@ def jeffreys_divergence(
         >>> print(f"{dx.jeffreys_divergence(dx.Counts([50, 50]), dx.Counts([80, 20])):.4f}")
         0.4159
     """
-    return _JEFFREYS({"p": p, "q": q}, Keywords.among(locals()))[0]
+    return _JEFFREYS(as_forms(p=p, q=q), Keywords.among(locals()))[0]

@@ -10,20 +10,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
 from divax._src.core.problems import Problem
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.terms import Ordered, at_least_zero, at_most, both_gradients, ordered
 from divax._src.numerics.double_word import horner
 from divax._src.numerics.logarithms import log, log1p
-from divax._src.numerics.ratio import log1p_excess_near_zero
-from divax._src.numerics.series import quotient, safe_sqrt
+from divax._src.numerics.ratio import log1p_excess_near_zero, quotient
+from divax._src.numerics.series import safe_sqrt
 
 _LARGEST_GAP = 80  # exp of minus this is a normal float.
 
@@ -50,7 +50,8 @@ def _parts(pair: Pair, weight: Array) -> _Parts:
     own_weight = jnp.where(order.p_larger, weight, 1 - weight)
     other_weight = jnp.where(order.p_larger, 1 - weight, weight)
     # The two values of x are `-down` and `up / ratio`.
-    down, up = other_weight * order.shortfall, own_weight * order.shortfall
+    down = other_weight * order.shortfall
+    up = own_weight * order.shortfall
     ratio = jnp.where(pair.common, jnp.maximum(order.ratio, math.exp(-_LARGEST_GAP)), 0)
 
     mixture = own_weight + other_weight * order.ratio
@@ -62,7 +63,8 @@ def _parts(pair: Pair, weight: Array) -> _Parts:
     own = jnp.where(near, own, -log_mixture / jnp.where(near, 1, down) - 1)
 
     near = up < ratio
-    up_near, ratio_near = jnp.where(near, up, 0), jnp.where(near, ratio, 1)
+    up_near = jnp.where(near, up, 0)
+    ratio_near = jnp.where(near, ratio, 1)
     other = log1p_excess_near_zero(quotient(up_near, ratio_near))
     far = pair.common & ~near
     pull = jnp.where(far, quotient(order.gap + log_mixture, jnp.where(far, up, 1)), 0)
@@ -87,12 +89,13 @@ def _scaled_js(pair: Pair, weight: Array) -> Array:
     order, own, other, _ = _parts(pair, weight)
     total = _sum(pair, order, order.shortfall * (own - other))
     infinite = (weight == 0) & pair.unsupported
-    infinite |= (weight == 1) & pair.any(pair.q.support & ~pair.p.support)
+    infinite |= (weight == 1) & pair.unsupported_by_p
     return total + jnp.where(infinite, jnp.inf, 0)
 
 
 def _gradient(in_p: bool, pair: Pair, weight: Array) -> Array:
-    side, (order, own, other, pull) = pair.p if in_p else pair.q, _parts(pair, weight)
+    side = pair.p if in_p else pair.q
+    order, own, other, pull = _parts(pair, weight)
     is_larger = order.p_larger == in_p
     share = jnp.where(other > -0.5, 1 + other, pull * order.ratio)
     moment = order.larger * order.shortfall * jnp.where(is_larger, 1 + own, -share)
@@ -108,9 +111,10 @@ def _log_over_mean(order: Ordered) -> Array:
 
 
 def _scaled_even_js(pair: Pair) -> Array:
-    """The same at w = ½, which takes one logarithm and half the work."""
+    """JS over w (1 - w) at w = ½, which takes one logarithm and half the work."""
     order = ordered(pair)
-    rise, near = _log_over_mean(order), pair.common & (order.gap < 0.5)
+    rise = _log_over_mean(order)
+    near = pair.common & (order.gap < 0.5)
     # With t = |p - q| / (p + q), a term is (p + q) (t² + t⁴/6 + t⁶/15 + ...).
     t = order.shortfall / (2 - order.shortfall)
     powers = range(1, 6 if pair.dtype == jnp.float32 else 13)
@@ -119,13 +123,14 @@ def _scaled_even_js(pair: Pair) -> Array:
 
 
 def _even_gradient(in_p: bool, pair: Pair) -> Array:
-    side, order = pair.p if in_p else pair.q, ordered(pair)
+    side = pair.p if in_p else pair.q
+    order = ordered(pair)
     slope = 2 * (_log_over_mean(order) - jnp.where(order.p_larger != in_p, order.gap, 0))
     return jnp.where(side.support, renormalised(side, side.prob * slope, slope), 0)
 
 
-SCALED_JS = Formula(_scaled_js, both_gradients(_gradient, ("identical",)), ("weight",))
-SCALED_EVEN_JS = Formula(_scaled_even_js, both_gradients(_even_gradient, ("identical",)))
+SCALED_JS = Formula(_scaled_js, both_gradients(_gradient), ("weight",))
+SCALED_EVEN_JS = Formula(_scaled_even_js, both_gradients(_even_gradient))
 
 
 def is_half(weight: Numbers) -> bool:
@@ -145,14 +150,14 @@ def weight_problem(weight: Array, name: str) -> Problem:
     return Problem(~((weight >= 0) & (weight <= 1)), f"{name} must be from 0 to 1.")
 
 
-_JS = Measure(
+_JS = DistributionMeasure(
     "js_divergence",
     (SCALED_JS,),
     check=lambda weight: [weight_problem(weight, "weight")],
     postprocess=_js,
 )
 _EVEN_JS = replace(_JS, formulas=(SCALED_EVEN_JS,))
-_JS_DISTANCE = Measure(
+_JS_DISTANCE = DistributionMeasure(
     "js_distance",
     (SCALED_EVEN_JS,),
     postprocess=lambda x, weight: safe_sqrt(_js(x, weight)),
@@ -187,7 +192,7 @@ def js_divergence(
         1.0
     """
     measure = _EVEN_JS if is_half(weight) else _JS
-    return measure({"p": p, "q": q}, Keywords.among(locals()), weight=weight)[0]
+    return measure(as_forms(p=p, q=q), Keywords.among(locals()), weight=weight)[0]
 
 
 def js_distance(
@@ -214,4 +219,4 @@ def js_distance(
         >>> print(f"{dx.js_distance([0.25, 0.75], [0.5, 0.5]):.6f}")
         0.183908
     """
-    return _JS_DISTANCE({"p": p, "q": q}, Keywords.among(locals()), weight=0.5)[0]
+    return _JS_DISTANCE(as_forms(p=p, q=q), Keywords.among(locals()), weight=0.5)[0]

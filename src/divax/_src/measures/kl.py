@@ -11,15 +11,15 @@ KL + (e^-m - 1 + m). So KL is the sum less m²/2, and both come from one pass.
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Formula, Gradient
-from divax._src.categorical.pair import LOG_RATIO_NEEDS, Pair
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
+from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import statistic
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
 from divax._src.measures.cross_entropy import gradient_in_q, mean_q_log_weight
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.entropy import in_own_space
 
 
@@ -55,14 +55,8 @@ def _gradient_in_p(pair: Pair) -> Array:
     return in_own_space(pair.p, jnp.where(pair.p.support, slope, 0))
 
 
-KL = Formula(
-    row_kl,
-    (
-        Gradient(_gradient_in_p, (*LOG_RATIO_NEEDS, "finite_kl", "tail_log_ratio")),
-        Gradient(gradient_in_q, LOG_RATIO_NEEDS),
-    ),
-)
-_KL = Measure("kl_divergence", (KL,), ("kl_divergence",), scores_q=True)
+KL = Formula(row_kl, (_gradient_in_p, gradient_in_q))
+_KL = DistributionMeasure("kl_divergence", (KL,), ("kl_divergence",), scores_q=True)
 
 
 def kl_divergence(
@@ -110,4 +104,4 @@ def kl_divergence(
         >>> print(f"{dx.kl_divergence([0.2, 0.8], [0.3, 0.7]):.6f}")
         0.025732
     """
-    return _KL({"p": p, "q": q}, Keywords.among(locals()))[0]
+    return _KL(as_forms(p=p, q=q), Keywords.among(locals()))[0]

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array
 
 from divax._src.backends.elementwise import closed_form_values
-from divax._src.core.call import Batch, Computation
 from divax._src.core.constraints import Constraint, layout_of_events
-from divax._src.core.form import real_array
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import from_the_end, merge_axes
+from divax._src.core.measure import Batch, Inputs, Measure
 from divax._src.core.problems import Problem
 from divax._src.core.reduction import Reducer
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayMeasure(Computation):
+class ArrayMeasure(Measure):
     """One number for each row of some arrays.
 
     Attributes:
@@ -30,38 +28,42 @@ class ArrayMeasure(Computation):
     formula: Callable[..., Array]
     constraints: Mapping[str, Constraint]
 
-    def __call__(self, arrays: Mapping[str, Any], keywords: Keywords, **parameters: Any) -> Array:
-        """The result. An array that is `None` is left out."""
-        given = {name: real_array(x, name) for name, x in arrays.items() if x is not None}
-        return self.run(given, keywords, **parameters)[0]
-
-    def check_indexes(self, arguments: Mapping[str, Any], keywords: Keywords) -> None:
+    def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         ranks = {name: constraint.event_rank for name, constraint in self.constraints.items()}
         check_indexes(arguments, keywords.axis, event_ranks=ranks)
 
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords) -> Batch:
         ranks = {name: self.constraints[name].event_rank for name in inputs}
-        elementwise = not any(ranks.values())
-        arrays = inputs if elementwise else _with_axis_last(inputs, keywords.axis)
+        arrays = _with_axis_last(inputs, keywords.axis) if any(ranks.values()) else inputs
         layout = layout_of_events({name: (x, ranks[name]) for name, x in arrays.items()})
+        return _ArrayBatch(layout=layout, measure=self, arrays=arrays)
 
-        def arranged(keep: Array | None) -> dict[str, Array]:
-            return {n: self.constraints[n].arranged(x, layout, keep) for n, x in arrays.items()}
+
+@dataclass(frozen=True, kw_only=True)
+class _ArrayBatch(Batch):
+    measure: ArrayMeasure
+    arrays: Mapping[str, Array]
+
+    def _arranged(self, keep: Array | None) -> dict[str, Array]:
+        constraints = self.measure.constraints
+        return {n: constraints[n].arranged(x, self.layout, keep) for n, x in self.arrays.items()}
+
+    def values(self, reducer: Reducer) -> list[Array]:
+        measure = self.measure
+        is_elementwise = not any(measure.constraints[name].event_rank for name in self.arrays)
 
         def formula(arrays: Mapping[str, Array], **parameters: Array) -> list[Array]:
-            return [self.formula(**arrays, **parameters)]
+            return [measure.formula(**arrays, **parameters)]
 
-        def values(reducer: Reducer) -> list[Array]:
-            given = arranged(reducer.keep)
-            return closed_form_values(formula, given, layout.batch, reducer.masked(), elementwise)
+        arrays = self._arranged(reducer.keep)
+        rows = self.layout.batch
+        return closed_form_values(formula, arrays, rows, reducer.masked(), is_elementwise)
 
-        def problems() -> Iterator[Problem]:
-            for name, x in arranged(None).items():
-                constraint = self.constraints[name]
-                rows = ~constraint.holds(x) & ~constraint.has_nan(x)
-                yield Problem(rows[..., None], f"{name} must be {constraint.requirement}")
-
-        return Batch(layout, values, problems)
+    def problems(self) -> Iterator[Problem]:
+        for name, x in self._arranged(None).items():
+            constraint = self.measure.constraints[name]
+            rows = ~constraint.holds(x) & ~constraint.has_nan(x)
+            yield Problem(rows[..., None], f"{name} must be {constraint.requirement}")
 
 
 def _with_axis_last(arrays: Mapping[str, Array], axis: int | tuple[int, ...]) -> dict[str, Array]:

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.formula import Formula, Gradient
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import Side, renormalised
 from divax._src.core.class_axis import AxisName, ClassAxis
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
 from divax._src.core.problems import Problem
-from divax._src.families.adapters import Distribution
 from divax._src.families.dispatch import FIXED_ORDERS
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.kl import kl_terms_of
 from divax._src.measures.terms import at_least_zero, both_gradients
 from divax._src.numerics.logarithms import log
@@ -59,13 +59,16 @@ class _Sum(NamedTuple):
 
 
 def _sum(terms: _Terms, order: Array, axis: ClassAxis) -> _Sum:
-    (log_p, log_q, x, present, excess, tilted), infinite = terms, order == jnp.inf
-    tilted, beta = jnp.where(present, tilted, 0), jnp.where(infinite, 1, order - 1)
+    log_p, log_q, x, present, excess, tilted = terms
+    infinite = order == jnp.inf
+    tilted = jnp.where(present, tilted, 0)
+    beta = jnp.where(infinite, 1, order - 1)
     total, z = axis.sum_both(excess, tilted)
     near = (beta * total > -0.8) & (beta * total < 4)
     total = jnp.where(near, total, 0)
     rare = infinite | ~(near | ((z > 1e-12) & (z < 1e12)))
-    z, divisor = jnp.where(rare, 1, z), jnp.where(near, 1, beta)
+    z = jnp.where(rare, 1, z)
+    divisor = jnp.where(near, 1, beta)
     value = jnp.where(near, total * (1 + log1p_excess(beta * total)), log(z) / divisor)
 
     # The rest needs a log-sum-exp. Dividing its exponents by `scale` keeps them finite.
@@ -98,15 +101,22 @@ def _inverse(x: Array) -> Array:
 
 
 def _divergence_terms(pair: Pair, order: Array) -> _Terms:
-    p, q, ratio, alpha = pair.p, pair.q, pair.log_ratio, _finite(order)
+    p = pair.p
+    q = pair.q
+    ratio = pair.log_ratio
+    alpha = _finite(order)
     # Below α = ½, J's terms are those of order 1 - α with P and Q exchanged, times α/(1 - α).
-    swap, odds = alpha < 0.5, alpha / jnp.where(alpha < 1, 1 - alpha, 1)
-    first, log_first = jnp.where(swap, q.prob, p.prob), jnp.where(swap, q.log_prob, p.log_prob)
-    power, sign = jnp.where(swap, -alpha, alpha - 1), jnp.where(swap, -1, jnp.ones_like(alpha))
+    swap = alpha < 0.5
+    odds = alpha / jnp.where(alpha < 1, 1 - alpha, 1)
+    first = jnp.where(swap, q.prob, p.prob)
+    log_first = jnp.where(swap, q.log_prob, p.log_prob)
+    power = jnp.where(swap, -alpha, alpha - 1)
+    sign = jnp.where(swap, -1, jnp.ones_like(alpha))
     kl_term = jnp.where(swap, kl_terms(q.prob, p.prob, -ratio, pair.common)[0], kl_terms_of(pair))
 
     lift = sign * ratio
-    small, tilted = abs(power * lift) < 1, jnp.exp(jnp.clip(log_first + power * lift, -1e4, 30))
+    small = abs(power * lift) < 1
+    tilted = jnp.exp(jnp.clip(log_first + power * lift, -1e4, 30))
     y = jnp.where(small, power, 0) * lift
     excess = jnp.where(
         small,
@@ -119,9 +129,12 @@ def _divergence_terms(pair: Pair, order: Array) -> _Terms:
 
 
 def _entropy_terms(p: Side, order: Array) -> _Terms:
-    alpha, present = _finite(order), p.unmasked
-    beta, log_p = alpha - 1, jnp.where(present, p.log_prob, 0)
-    small, tilted = abs(beta * log_p) < 1, decay(jnp.minimum(-alpha * log_p, 1e4))[0]
+    alpha = _finite(order)
+    present = p.unmasked
+    beta = alpha - 1
+    log_p = jnp.where(present, p.log_prob, 0)
+    small = abs(beta * log_p) < 1
+    tilted = decay(jnp.minimum(-alpha * log_p, 1e4))[0]
     y = jnp.where(small, beta, 0) * log_p
     excess = jnp.where(
         small, p.prob * log_p * (1 + y * exp_remainder(y, 1)), (tilted - p.prob) * _inverse(beta)
@@ -145,10 +158,12 @@ def _gradient(side: Side, terms: _Terms, order: Array, in_p: bool) -> Array:
     alpha = _finite(order)
     if in_p:
         factor = jnp.where(order == jnp.inf, 1, alpha * _inverse(alpha - 1))
-        first_order, y = alpha * (terms.x - value), (alpha - 1) * (terms.x - value)
+        first_order = alpha * (terms.x - value)
+        y = (alpha - 1) * (terms.x - value)
     else:
         y = alpha * terms.x - (alpha - 1) * value
-        factor, first_order = -jnp.ones_like(alpha), -y
+        factor = -jnp.ones_like(alpha)
+        first_order = -y
     # y is log(r/p) or log(r/q). Where it is small, the difference would cancel.
     small = terms.present & ~rare & (abs(y) < 1)
     near = jnp.where(small, y, 0)
@@ -176,21 +191,21 @@ def _problems(alpha: Array) -> Iterator[Problem]:
     yield Problem(~(alpha >= 0), "alpha must be from 0 to inf.")
 
 
-_DIVERGENCE = Measure(
+_DIVERGENCE = DistributionMeasure(
     "renyi_divergence",
     (Formula(_renyi_divergence, both_gradients(_divergence_gradient), ("alpha",)),),
     ("renyi_divergence",),
     check=_problems,
 )
-_ENTROPY = Measure(
+_ENTROPY = DistributionMeasure(
     "renyi_entropy",
-    (Formula(_renyi_entropy, (Gradient(_entropy_gradient),), ("alpha",)),),
+    (Formula(_renyi_entropy, (_entropy_gradient,), ("alpha",)),),
     ("renyi_entropy",),
     check=_problems,
 )
 
 
-def at_fixed_order(name: str) -> Measure:
+def at_fixed_order(name: str) -> DistributionMeasure:
     """One of `FIXED_ORDERS`. A constant order lets the compiler drop the other orders' branches."""
     order, factor = FIXED_ORDERS[name]
 
@@ -200,7 +215,7 @@ def at_fixed_order(name: str) -> Measure:
     def gradient(in_p: bool, pair: Pair) -> Array:
         return factor * _divergence_gradient(in_p, pair, jnp.full_like(pair.p.top, order))
 
-    return Measure(name, (Formula(value, both_gradients(gradient)),), (name,))
+    return DistributionMeasure(name, (Formula(value, both_gradients(gradient)),), (name,))
 
 
 def renyi_divergence(
@@ -230,7 +245,7 @@ def renyi_divergence(
         >>> print(f"{dx.renyi_divergence([0.5, 0.5], [0.125, 0.875], jnp.inf, base=2):.4f}")
         2.0000
     """
-    return _DIVERGENCE({"p": p, "q": q}, Keywords.among(locals()), alpha=alpha)[0]
+    return _DIVERGENCE(as_forms(p=p, q=q), Keywords.among(locals()), alpha=alpha)[0]
 
 
 def renyi_entropy(
@@ -258,4 +273,4 @@ def renyi_entropy(
         >>> print(f"{dx.renyi_entropy([0.5, 0.25, 0.25], 2.0):.4f}")
         0.9808
     """
-    return _ENTROPY({"p": p}, Keywords.among(locals()), alpha=alpha)[0]
+    return _ENTROPY(as_forms(p=p), Keywords.among(locals()), alpha=alpha)[0]

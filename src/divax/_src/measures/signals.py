@@ -8,7 +8,7 @@ from jax import Array
 
 from divax._src.autodiff.poison import poison
 from divax._src.autodiff.slopes import Slopes, with_slopes
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.core.class_axis import AxisName
 from divax._src.core.constraints import Constraint
 from divax._src.core.form import Numbers
@@ -37,7 +37,8 @@ def _generalized_kl(x: Array, y: Array) -> Array:
 
 
 def _itakura_saito_slopes(x: Array, y: Array) -> Slopes:
-    both, excess = is_positive(x) & is_positive(y), relative_excess(x, y)
+    both = is_positive(x) & is_positive(y)
+    excess = relative_excess(x, y)
     return jnp.where(both, divide(excess, x), 0), jnp.where(both, -divide(excess, y), 0)
 
 
@@ -92,7 +93,7 @@ def generalized_kl_divergence(
         >>> print(f"{dx.generalized_kl_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3863
     """
-    return _GENERALIZED_KL({"x": x, "y": y}, Keywords.among(locals()))
+    return _GENERALIZED_KL({"x": x, "y": y}, Keywords.among(locals()))[0]
 
 
 def itakura_saito_divergence(
@@ -117,4 +118,4 @@ def itakura_saito_divergence(
         >>> print(f"{dx.itakura_saito_divergence([2.0, 0.0], [1.0, 0.0]):.4f}")
         0.3069
     """
-    return _ITAKURA_SAITO({"x": x, "y": y}, Keywords.among(locals()))
+    return _ITAKURA_SAITO({"x": x, "y": y}, Keywords.among(locals()))[0]

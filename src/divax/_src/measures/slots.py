@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from divax._src.categorical.labels import Labels
+from divax._src.categorical.encodable import Encodable
+from divax._src.categorical.pairing import is_uncounted
 from divax._src.core.closures import Program
 from divax._src.core.form import Form
 from divax._src.core.layout import Layout
@@ -22,7 +23,9 @@ from divax._src.core.precision import at_once
 from divax._src.measures.traced import Tracing
 
 # The spread of the logits in each trial row, from nearly uniform to peaked.
-_SPREADS = np.geomspace(0.1, 10, 16)[:, None]
+_SPREADS = np.array([[0.1], [0.5], [1], [2], [8]])
+# If nothing tells the number of classes, the trial takes as many as a large vocabulary has.
+_MANY_CLASSES = 2**17
 
 
 def has_slots(forms: Collection[Form]) -> bool:
@@ -30,8 +33,8 @@ def has_slots(forms: Collection[Form]) -> bool:
 
     Labels that state no number of classes are renumbered: P's class is 0, and any other is 1.
     """
-    uncounted = [isinstance(form, Labels) and form.classes is None for form in forms]
-    return all(uncounted) or any(getattr(form, "lists_classes", False) for form in forms)
+    known = [form for form in forms if isinstance(form, Encodable)]
+    return bool(known) and (is_uncounted(known) or any(form.lists_classes for form in known))
 
 
 def traced_for_slots(
@@ -42,14 +45,19 @@ def traced_for_slots(
         f"{name} depends on the order or the number of the classes, which it cannot see beside a "
         "TopK, or between Labels with no classes=. Give every class, as Logits does."
     )
+    classes = max(layout.real_classes or _MANY_CLASSES, layout.classes + 1)
     try:
         program, closure = trace_in(layout, arrays)
-        wider, _ = trace_in(replace(layout, classes=layout.classes + 1), ())
+        # In float64, so that one class among very many still shows in the value.
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+            exact = replace(layout, dtype=np.dtype(np.float64))
+            of_slots, closed_over = trace_in(exact, ())
+            of_classes, _ = trace_in(replace(exact, classes=classes), ())
     except (TypeError, ValueError) as error:
         if "shape" not in str(error):
             raise
         raise refusal from error  # It holds an array with one entry a class.
-    if not _agree(program, wider, len(closure)):
+    if not _agree(of_slots, of_classes, len(closed_over)):
         raise refusal
     return program, closure
 
@@ -63,14 +71,16 @@ def _pair(p: np.ndarray, q: np.ndarray) -> list[np.ndarray]:
 
 
 @functools.lru_cache(maxsize=64)
-def _agree(program: Program, wider: Program, closed_over: int) -> bool:
-    """Whether `wider` gives what `program` does, on its rows shuffled with one empty slot more."""
+def _agree(of_slots: Program, of_classes: Program, closed_over: int) -> bool:
+    """Whether shuffling the classes changes no value, and nor does leaving out the empty ones."""
     rng = np.random.default_rng(0)
-    (slots,) = program.types[closed_over].shape
-    weights = np.exp(_SPREADS * rng.normal(size=(2, len(_SPREADS), slots)))
-    rows = weights / weights.sum(-1, keepdims=True)
-    orders = rng.random((1, len(_SPREADS), slots + 1)).argsort(-1)
-    shuffled = np.take_along_axis(np.pad(rows, [(0, 0), (0, 0), (0, 1)]), orders, -1)
+    (slots,) = of_slots.types[closed_over].shape
+    (classes,) = of_classes.types[closed_over].shape
+    order = rng.permutation(classes)
+
+    def random_rows(width: int) -> np.ndarray:
+        weights = np.exp(_SPREADS * rng.normal(size=(2, len(_SPREADS), width)))
+        return weights / weights.sum(-1, keepdims=True)
 
     def values(program: Program, rows: np.ndarray) -> np.ndarray:
         def of_row(pair: list[jax.Array]) -> jax.Array:
@@ -81,7 +91,12 @@ def _agree(program: Program, wider: Program, closed_over: int) -> bool:
         with jax.debug_nans(False), jax.debug_infs(False):
             return np.asarray(jax.jit(jax.vmap(of_row))(_pair(*rows)), float)
 
-    expected = at_once(values, program, rows)
-    return np.allclose(
-        at_once(values, wider, shuffled), expected, rtol=1e-3, atol=1e-6, equal_nan=True
-    )
+    listed = random_rows(slots)
+    dense = random_rows(classes)
+    scattered = np.pad(listed, [(0, 0), (0, 0), (0, classes - slots)])[..., order]
+    rows = np.concatenate([dense, dense[..., order], scattered], axis=1)
+    in_order, shuffled, among_zeros = np.split(at_once(values, of_classes, rows), 3)
+    alone = at_once(values, of_slots, listed)
+    # If an empty class gives NaN, as 0/0 does, so would an empty slot: that is no wrong number.
+    among_zeros = np.where(np.isnan(among_zeros), alone, among_zeros)
+    return np.allclose([shuffled, among_zeros], [in_order, alone], 1e-6, 1e-12, equal_nan=True)

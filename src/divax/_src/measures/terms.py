@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from divax._src.categorical.formula import Gradient
-from divax._src.categorical.pair import LOG_RATIO_NEEDS, Pair
-from divax._src.numerics.series import decay, with_value
+from divax._src.autodiff.slopes import with_value
+from divax._src.categorical.pair import Pair
+from divax._src.numerics.series import decay
 
 
 class Ordered(NamedTuple):
@@ -37,19 +37,20 @@ def ordered(pair: Pair) -> Ordered:
     larger = jnp.where(p_larger, pair.p.prob, pair.q.prob)
     gap = jnp.where(p_larger, log_ratio, -log_ratio)
     ratio, shortfall = decay(gap)
-    ratio, shortfall = jnp.where(pair.common, ratio, 0), jnp.where(pair.common, shortfall, 1)
+    ratio = jnp.where(pair.common, ratio, 0)
+    shortfall = jnp.where(pair.common, shortfall, 1)
     return Ordered(p_larger, larger, gap, ratio, shortfall)
 
 
 def at_least_zero(value: Array) -> Array:
     """`value`, or 0 if rounding took it below that. Its derivatives are kept."""
-    return jnp.where(value < 0, with_value(jnp.zeros_like(value), value), value)
+    return jnp.where(value < 0, with_value(0, value), value)
 
 
 def at_most(value: Array, bound: Array | float) -> Array:
     """`value`, or exactly its upper `bound` if only rounding separates the two."""
     reached = value > bound * (1 - 8 * float(jnp.finfo(value.dtype).eps))
-    return jnp.where(reached, with_value(jnp.zeros_like(value) + bound, value), value)
+    return jnp.where(reached, with_value(bound, value), value)
 
 
 def by_overlap(distance: Array, overlap: Array) -> Array:
@@ -57,8 +58,6 @@ def by_overlap(distance: Array, overlap: Array) -> Array:
     return jnp.where(distance < 0.5, distance, 1 - overlap)
 
 
-def both_gradients(
-    function: Callable[..., Array], needs: tuple[str, ...] = LOG_RATIO_NEEDS
-) -> tuple[Gradient, ...]:
+def both_gradients(function: Callable[..., Array]) -> tuple[Callable[..., Array], ...]:
     """The gradients in P and in Q, from a function whose first argument is whether it is in P."""
-    return tuple(Gradient(functools.partial(function, in_p), needs) for in_p in (True, False))
+    return tuple(functools.partial(function, in_p) for in_p in (True, False))

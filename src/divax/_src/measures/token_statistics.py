@@ -6,21 +6,21 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.formula import Formula, Gradient
+from divax._src.adapters.registry import as_form, as_forms
+from divax._src.autodiff.slopes import with_value
 from divax._src.categorical.labels import Labels
 from divax._src.categorical.linear import LinearLogits
 from divax._src.categorical.logits import LogitRows, Logits
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.ranking import Ranking
-from divax._src.categorical.side import Side
+from divax._src.categorical.side import Side, View
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords
 from divax._src.core.problems import not_advising
-from divax._src.families.adapters import as_form
 from divax._src.measures.cross_entropy import CROSS_ENTROPY
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.entropy import ENTROPY, row_entropy
-from divax._src.numerics.series import with_value
 
 # The top class passes through a float32 as its number plus 1.
 _MOST_CLASSES = 2**24
@@ -60,17 +60,20 @@ def _of_q(
     shift_invariant: bool = True,
 ) -> Formula:
     """A formula of Q alone, which is the only side or the second. Labels have no gradient."""
-    in_q = Gradient(lambda view: gradient(view.sides[-1]))
+
+    def in_q(view: View) -> Array:
+        return gradient(view.sides[-1])
+
     return Formula(lambda view: function(view.sides[-1]), (in_q, in_q), (), shift_invariant)
 
 
 _OF_Q = (
-    _of_q(row_entropy, ENTROPY.gradients[0].function),
+    _of_q(row_entropy, ENTROPY.gradients[0]),
     _of_q(_log_normalizer, lambda q: q.prob, shift_invariant=False),
     _of_q(lambda q: 1 + Ranking.of(q).top_class(), lambda q: jnp.zeros_like(q.weight)),
 )
-_ALONE = Measure("token_statistics", _OF_Q)
-_WITH_LABELS = Measure("token_statistics", (CROSS_ENTROPY, *_OF_Q))
+_ALONE = DistributionMeasure("token_statistics", _OF_Q)
+_WITH_LABELS = DistributionMeasure("token_statistics", (CROSS_ENTROPY, *_OF_Q))
 
 
 @not_advising("Bernoulli")
@@ -106,7 +109,8 @@ def token_statistics(
         >>> print(token.top_class)
         1
     """
-    keywords, q = Keywords.among(locals()), cast(Any, as_form(q, "q"))
+    keywords = Keywords.among(locals())
+    q = cast(Any, as_form(q, "q"))
     if not isinstance(q, Logits | LinearLogits):
         raise TypeError(
             f"token_statistics takes Logits or LinearLogits, not {type(q).__name__}. If q is an "
@@ -116,7 +120,7 @@ def token_statistics(
         raise ValueError(f"token_statistics takes at most {_MOST_CLASSES} classes.")
     log_prob = None
     if labels is None:
-        entropy, log_normalizer, top = _ALONE({"q": q}, keywords)
+        entropy, log_normalizer, top = _ALONE(as_forms(q=q), keywords)
     else:
         labels = labels if isinstance(labels, Labels) else Labels(labels)
         if labels.given("smoothing") is not None:
@@ -124,7 +128,7 @@ def token_statistics(
                 "A label's log-probability takes no smoothing. For a smoothed loss, use "
                 "cross_entropy; blockwise takes both from one projection."
             )
-        loss, entropy, log_normalizer, top = _WITH_LABELS({"labels": labels, "q": q}, keywords)
+        loss, entropy, log_normalizer, top = _WITH_LABELS(as_forms(labels=labels, q=q), keywords)
         log_prob = 0 - loss
     top_class = jnp.where(top > 0, top, 0).astype(jnp.int32) - 1
     return TokenStatistics(log_prob, entropy, log_normalizer, top_class)

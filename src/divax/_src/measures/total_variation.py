@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.formula import Formula
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
 from divax._src.core.keywords import Axis, Implementation, Keywords, Reduction
-from divax._src.families.adapters import Distribution
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.terms import both_gradients, by_overlap
 
 
@@ -30,13 +30,14 @@ def _gradient(in_p: bool, pair: Pair) -> Array:
 
     With those, the mass that only this side has adds nothing, where ½ would add and then cancel.
     """
-    side, sign = pair.p if in_p else pair.q, lax.stop_gradient(jnp.sign(pair.difference))
+    side = pair.p if in_p else pair.q
+    sign = lax.stop_gradient(jnp.sign(pair.difference))
     slope = ((sign if in_p else -sign) - 1) / 2
     gradient = renormalised(side, side.prob * slope, slope)
     return jnp.where(_total_variation_sums(pair)[0] > 0, gradient, 0)
 
 
-_TOTAL_VARIATION = Measure(
+_TOTAL_VARIATION = DistributionMeasure(
     "total_variation", (Formula(row_total_variation, both_gradients(_gradient)),)
 )
 
@@ -64,4 +65,4 @@ def total_variation(
         >>> print(f"{dx.total_variation([0.6, 0.3, 0.1], [0.3, 0.3, 0.4]):.4f}")
         0.3000
     """
-    return _TOTAL_VARIATION({"p": p, "q": q}, Keywords.among(locals()))[0]
+    return _TOTAL_VARIATION(as_forms(p=p, q=q), Keywords.among(locals()))[0]

@@ -14,24 +14,24 @@ import jax
 import numpy as np
 from jax import Array
 
-from divax._src.autodiff.linear_maps import vectorized
+from divax._src.adapters.registry import Distribution, as_forms
+from divax._src.autodiff.linear import vectorized
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.batch import categorical_batch, layout_seen_by_formula
-from divax._src.categorical.formula import Formula
+from divax._src.categorical.batch import CategoricalBatch
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
-from divax._src.core.call import Batch
+from divax._src.categorical.pairing import is_uncounted, paired
 from divax._src.core.closures import Program, hoisted
 from divax._src.core.form import real_array
 from divax._src.core.keywords import Keywords
 from divax._src.core.layout import Layout, Shared, with_rank
+from divax._src.core.measure import Batch, Inputs
 from divax._src.core.precision import needs_float64
-from divax._src.core.reduction import Reducer
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _TracedMeasure(Measure):
+class _TracedMeasure(DistributionMeasure):
     """`formula(function, pair, **parameters)`, where `function` is `program` on every row.
 
     Attributes:
@@ -43,9 +43,9 @@ class _TracedMeasure(Measure):
     parameters: tuple[str, ...]
     row: tuple[int, ...]
 
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords, summed: bool = False) -> Batch:
         forms = {name: x for name, x in inputs.items() if isinstance(x, Categorical)}
-        program, closure = hoisted(self.program, inputs["closure"])
+        program, closure = hoisted(self.program, [x for n, x in inputs.items() if n not in forms])
         names = tuple(f"closure {place}" for place in range(len(closure)))
 
         def formula(pair: Pair, **parameters: Any) -> Array:
@@ -53,18 +53,13 @@ class _TracedMeasure(Measure):
             return self.formula(partial(self._on_rows, program, values), pair, **parameters)
 
         formulas = (Formula(formula, parameters=names + self.parameters),)
-        batch = categorical_batch(formulas, forms, keywords, real_rows=bool(self.row))
-
-        def values(reducer: Reducer) -> list[Array]:
-            rank = len(batch.layout.batch) + 1
-            laid_out = [
-                with_rank(x, rank) if x.shape in ((), self.row) else Shared(x[..., None])
-                for x in closure
-            ]
-            extra = dict(zip(names, laid_out, strict=True))
-            return batch.values(reducer.with_parameters(**extra))
-
-        return batch._replace(values=values)
+        batch = CategoricalBatch.of(formulas, forms, keywords, real_rows=bool(self.row))
+        rank = len(batch.layout.batch) + 1
+        laid_out = [
+            with_rank(x, rank) if x.shape in ((), self.row) else Shared(x[..., None])
+            for x in closure
+        ]
+        return replace(batch, parameters=dict(zip(names, laid_out, strict=True)))
 
     def _on_rows(self, program: Program, closure: list[Any], *arguments: Array) -> Array:
         rank = arguments[0].ndim - len(self.row)
@@ -94,16 +89,19 @@ def run_traced(
     parameters: Mapping[str, Any],
 ) -> Array:
     """Runs `formula` with the program that `trace_in` gives for the call's classes and dtype."""
-    forms: dict[str, Any] = {
-        n: as_form(x, n).with_traced_options() for n, x in distributions.items()
-    }
+    forms = as_forms(**distributions)
     for form in forms.values():
         if not isinstance(form, Categorical):
             raise TypeError(
                 f"{name} does not take {type(form).__name__}. Give a categorical form, or "
                 "estimate KL with divax.monte_carlo_kl."
             )
-    layout = layout_seen_by_formula(forms, keywords)
+    _, layout = paired(forms, keywords, real_rows=True)
+    if slots := [form.shape[-1] for form in forms.values() if form.lists_classes]:
+        # Beside a TopK, its slots and one bucket are the classes, on every device.
+        layout = replace(layout, classes=slots[0] + 1, axis_name=None)
+    elif is_uncounted(forms.values()):
+        layout = replace(layout, real_classes=None)
     given = {n: real_array(x, n) for n, x in parameters.items() if x is not None}
     program, closure = trace_in(layout, (forms, given))
     arrays = [real_array(x, n) for n, x in keywords.split()[1].items()]
@@ -112,4 +110,5 @@ def run_traced(
             program, closure = trace_in(replace(layout, dtype=np.dtype(np.float64)), ())
     row = program.types[len(closure)].shape
     measure = _measure_of(name, program=program, formula=formula, parameters=tuple(given), row=row)
-    return measure.run({**forms, "closure": closure}, keywords, **given)[0]
+    closed_over = {f"closure {place}": x for place, x in enumerate(closure)}
+    return measure(forms | closed_over, keywords, **parameters)[0]

@@ -1,6 +1,7 @@
 """Cross-entropy with a weight for each class: -Σ w p log q."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,39 +9,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from divax._src.adapters.registry import Distribution, as_forms
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.batch import paired
-from divax._src.categorical.formula import Formula
 from divax._src.categorical.labels import Labels
+from divax._src.categorical.measurement import Formula
 from divax._src.categorical.pair import Pair
 from divax._src.categorical.side import renormalised
-from divax._src.core.call import Batch
 from divax._src.core.form import Numbers, cannot_compare, real_array
 from divax._src.core.host import is_host
 from divax._src.core.indexes import check_indexes
 from divax._src.core.keywords import Axis, Keywords
 from divax._src.core.layout import Layout, broadcast_shapes, from_the_end, merge_axes
+from divax._src.core.measure import Batch, Inputs
 from divax._src.core.problems import Problem
-from divax._src.core.reduction import Reducer
 from divax._src.core.sharding import pick, whole_rows
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.families.base import family_batch
+from divax._src.families.batch import FamilyBatch
 from divax._src.families.bernoulli import Bernoulli
 from divax._src.families.product import Independent, Product
-from divax._src.measures.definition import Measure, check_argument_order
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.measures.terms import both_gradients
 from divax._src.numerics.series import finite_exp
 
 
 def _value(pair: Pair, class_weights: Array) -> Array:
-    p, q = pair.p, pair.q
+    p = pair.p
+    q = pair.q
     unsupported = pair.any(p.support & ~q.support & (class_weights > 0))
     return pair.sum(class_weights * p.prob * -q.log_prob) + jnp.where(unsupported, jnp.inf, 0)
 
 
 def _gradient(in_p: bool, pair: Pair, class_weights: Array) -> Array:
     """A term's slope is -w log q in p, and -w p/q in q."""
-    p, q = pair.p, pair.q
+    p = pair.p
+    q = pair.q
     if in_p:
         slope = class_weights * -q.log_prob
         return renormalised(p, p.prob * slope, slope)
@@ -48,10 +49,10 @@ def _gradient(in_p: bool, pair: Pair, class_weights: Array) -> Array:
     return renormalised(q, -class_weights * p.prob, -class_weights * ratio)
 
 
-_FORMULA = Formula(_value, both_gradients(_gradient, ()), ("class_weights",))
+_FORMULA = Formula(_value, both_gradients(_gradient), ("class_weights",))
 
 
-def _of_bernoulli(p: Bernoulli, q: Bernoulli, no: Array, yes: Array) -> list[Array]:
+def _of_bernoulli(p: Bernoulli, q: Bernoulli, no: Array, yes: Array, **_: Array) -> Array:
     if p.probs is None:
         chances = [jax.nn.sigmoid(sign * p.arrays[0]) for sign in (-1, 1)]
     else:
@@ -63,7 +64,7 @@ def _of_bernoulli(p: Bernoulli, q: Bernoulli, no: Array, yes: Array) -> list[Arr
         finite = weight * chance * jnp.where(infinite, 0, surprise)
         return finite + jnp.where(infinite & (weight > 0) & (chance > 0), jnp.inf, 0)
 
-    return [term(0, no, chances[0]) + term(1, yes, chances[1])]
+    return term(0, no, chances[0]) + term(1, yes, chances[1])
 
 
 def _laid_out(weights: Array, layout: Layout, axis: Axis, forms: Iterable[Categorical]) -> Array:
@@ -92,11 +93,15 @@ def _laid_out(weights: Array, layout: Layout, axis: Axis, forms: Iterable[Catego
     )
 
 
-class _Weighted(Measure):
-    def check_indexes(self, arguments: Mapping[str, Any], keywords: Keywords) -> None:
+def _check(wrong_weight: Array, **_: Array) -> Iterator[Problem]:
+    yield Problem(wrong_weight, "class_weights must be finite and not negative.")
+
+
+class _Weighted(DistributionMeasure):
+    def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         check_indexes(arguments, keywords.axis, event_ranks={"class_weights": 1})
 
-    def batch(self, inputs: Mapping[str, Any], keywords: Keywords) -> Batch:
+    def lay_out(self, inputs: Inputs, keywords: Keywords, summed: bool = False) -> Batch:
         forms = {name: inputs[name] for name in "pq"}
         p, q = forms.values()
         if not all(isinstance(x, Categorical) and not x.lists_classes for x in (p, q)):
@@ -104,42 +109,32 @@ class _Weighted(Measure):
             if any(isinstance(x, Independent | Product) for x in (p, q)):
                 remedy = "With class_weights, pass each part by itself, and add up the results."
             raise cannot_compare(forms, remedy)
-        check_argument_order(self.name, forms)
-        binary = p.is_binary and q.is_binary and keywords.implementation in (None, "xla")
-        batch = (
-            family_batch(_of_bernoulli, forms, keywords)
-            if binary
-            else super().batch(forms, keywords)
-        )
-        layout = paired(forms, keywords)[1]
+        batch = super().lay_out(forms, keywords)
+        layout = batch.layout
         weights = _laid_out(inputs["class_weights"], layout, keywords.axis, forms.values())
         wrong = layout.class_axis.any((weights < 0) | (weights == jnp.inf))
-
-        def values(reducer: Reducer) -> list[Array]:
-            if binary:
-                no, yes = jnp.split(whole_rows(weights), 2, axis=-1)
-                return batch.values(reducer.with_parameters(no=no, yes=yes))
-            return batch.values(reducer.with_parameters(class_weights=weights))
-
+        parameters = {"class_weights": weights}
+        are_bernoulli = isinstance(p, Bernoulli) and isinstance(q, Bernoulli)
+        if are_bernoulli and keywords.implementation in (None, "xla"):
+            batch = FamilyBatch.of((_of_bernoulli,), forms, keywords)
+            no, yes = jnp.split(whole_rows(weights), 2, axis=-1)
+            parameters = {"no": no, "yes": yes}
         share = None
         if isinstance(p, Labels) and keywords.reduction == "mean":
             share = pick(weights, p.rows(layout).values, layout.class_axis)
-        problem = Problem(wrong, "class_weights must be finite and not negative.")
-        return batch._replace(values=values, invalid=[problem], share=share)
+        return replace(batch, share=share, parameters=parameters | {"wrong_weight": wrong})
 
 
-_WEIGHTED = _Weighted("cross_entropy", (_FORMULA,))
+_WEIGHTED = _Weighted("cross_entropy", (_FORMULA,), scores_q=True, check=_check)
 
 
 def _no_and_yes(no: Any, yes: Any) -> Array:
     """Bernoulli's two weights on a last axis. Each is a number, or holds one for each label."""
     pair = [real_array(x, "class_weights") for x in (no, yes)]
     if pair[0].shape == pair[1].shape and pair[0].shape[-1:] == (2,):
-        if isinstance(no, list | tuple):  # Nested lists are one array, with (no, yes) last already.
-            return real_array([no, yes], "class_weights")
         raise ValueError(
-            "class_weights=[a, b] could be (no, yes) for two labels, or the other way round. For "
-            "the first, pass jnp.stack([a, b], axis=-1)."
+            "class_weights=[a, b] could be (no, yes) for two labels, or the other way round. Pass "
+            "one array with (no, yes) on its last axis, such as jnp.stack([no, yes], axis=-1)."
         )
     broadcast_shapes({"no": pair[0].shape, "yes": pair[1].shape}, "class_weights")
     xp: Any = np if all(map(is_host, pair)) else jnp
@@ -150,9 +145,8 @@ def weighted_cross_entropy(
     p: Distribution, q: Distribution, class_weights: Numbers, keywords: Keywords
 ) -> Array:
     """`cross_entropy` with `class_weights`."""
-    forms = {name: as_form(x, name).with_traced_options() for name, x in (("p", p), ("q", q))}
+    forms = as_forms(p=p, q=q)
     match forms["p"], class_weights:
         case Bernoulli(), [no, yes]:
             class_weights = _no_and_yes(no, yes)
-    weights = real_array(class_weights, "class_weights")
-    return _WEIGHTED.run({**forms, "class_weights": weights}, keywords)[0]
+    return _WEIGHTED({**forms, "class_weights": class_weights}, keywords)[0]

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.autodiff.slopes import with_value
 from divax._src.numerics.double_word import residual
-from divax._src.numerics.series import with_value
 
 
 def wrapped(angle: Array, offset: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 
 from divax._src.autodiff.slopes import Slopes, with_slopes
 from divax._src.numerics.double_word import horner
-from divax._src.numerics.ratio import Ratio, fused_divide
+from divax._src.numerics.ratio import Ratio, quotient
 
 
 @functools.cache
@@ -39,15 +39,18 @@ def bessel_ratio(x: Array) -> BesselRatio:
     """I₁(x)/I₀(x). JAX can differentiate it."""
     limit, terms, far_terms = (8, 15, 11) if x.dtype == jnp.float32 else (20, 36, 30)
     small = abs(x) < limit
-    y, inverse = jnp.where(small, x, 0), fused_divide(1, jnp.where(small, limit, abs(x)))
+    y = jnp.where(small, x, 0)
+    inverse = quotient(1.0, jnp.where(small, limit, abs(x)))
     i0, i1_over_x = (
         horner(
             y * y / 4, [0.5**n / math.factorial(k) / math.factorial(k + n) for k in range(terms)]
         )
         for n in (0, 1)
     )
-    over_x, d = fused_divide(i1_over_x, i0), _asymptotic(far_terms)
-    near, far = y * over_x, horner(inverse, d)
+    over_x = quotient(i1_over_x, i0)
+    d = _asymptotic(far_terms)
+    near = y * over_x
+    far = horner(inverse, d)
     far = jnp.where(x < 0, 2 - far, far)
     far_slope = inverse * horner(inverse, [n * each for n, each in enumerate(d)])
     integral = horner(inverse, [0, *(d[n] / (n - 1) for n in range(2, far_terms))])
@@ -73,13 +76,15 @@ def _mean_curvatures(a: Array, change: Array) -> tuple[Array, Array, Array]:
     plain = tapered = jnp.zeros_like(change)
     for s, weight in zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True):
         term = weight * bessel_ratio(a + s * change).slope
-        plain, tapered = plain + term, tapered + (1 - s) * term
+        plain = plain + term
+        tapered = tapered + (1 - s) * term
     return near, plain, tapered
 
 
 def _log_i0_gap_slopes(a: Array, b: Array, lost: Array | None = None) -> Slopes:
     change = b - a if lost is None else (b - a) + lost
-    (near, mean, _), start = _mean_curvatures(a, change), bessel_ratio(a)
+    near, mean, _ = _mean_curvatures(a, change)
+    start = bessel_ratio(a)
     far = start.deficit - bessel_ratio(b).deficit
     return -change * start.slope, jnp.where(near, change * mean, far)
 

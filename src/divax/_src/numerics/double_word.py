@@ -79,7 +79,8 @@ def two_sum(a: Array, b: Array) -> DoubleWord:
     """`a + b`, exactly."""
     total = a + b
     ordered = abs(a) >= abs(b)
-    larger, smaller = jnp.where(ordered, a, b), jnp.where(ordered, b, a)
+    larger = jnp.where(ordered, a, b)
+    smaller = jnp.where(ordered, b, a)
     return DoubleWord(total, smaller - (total - larger))
 
 
@@ -92,8 +93,12 @@ def ordered_sum(larger: Array, smaller: Array) -> DoubleWord:
 @replaceable
 def two_product(a: Array, b: Array) -> DoubleWord:
     """`a * b`, exactly: products of half-length numbers do not round."""
-    (a1, a2), (b1, b2) = _halves(jnp.asarray(a)), _halves(jnp.asarray(b))
-    first, second, third, last = a1 * b1, a1 * b2, a2 * b1, a2 * b2
+    (a1, a2) = _halves(jnp.asarray(a))
+    (b1, b2) = _halves(jnp.asarray(b))
+    first = a1 * b1
+    second = a1 * b2
+    third = a2 * b1
+    last = a2 * b2
     total = first + (second + third + last)
     return DoubleWord(total, (first - total) + second + third + last)
 
@@ -132,7 +137,8 @@ def divide(a: Array, b: DoubleWord) -> DoubleWord:
 
 def extended_bits(x: Array) -> Array:
     """The signed bits of `x >= 0`, with the exponent continued below 0 for subnormals."""
-    info, bits = jnp.finfo(x.dtype), signed_bits(x)
+    info = jnp.finfo(x.dtype)
+    bits = signed_bits(x)
     # A subnormal's bits, read as an integer, count units of the smallest subnormal.
     rescaled = signed_bits(bits.astype(x.dtype)) + ((info.minexp - info.nmant) << info.nmant)
     return jnp.where(bits < 2**info.nmant, rescaled, bits)
@@ -140,17 +146,11 @@ def extended_bits(x: Array) -> Array:
 
 def split_exponent(x: Array) -> tuple[Array, Array]:
     """`(m, k)` with `x = m * 2**k` and `1 <= m < 2`, for positive `x`, subnormals too."""
-    info, bits = jnp.finfo(x.dtype), extended_bits(x)
+    info = jnp.finfo(x.dtype)
+    bits = extended_bits(x)
     exponent = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
     mantissa = (bits & (2**info.nmant - 1)) | ((info.maxexp - 1) << info.nmant)
     return lax.bitcast_convert_type(mantissa, x.dtype), exponent
-
-
-def times_power_of_two(x: Array, exponent: Array) -> Array:
-    """`x * 2**exponent` for `x >= 0`, subnormals too. It is about 0 below the normal range."""
-    bits = extended_bits(x)
-    shift = -exponent.astype(bits.dtype) << jnp.finfo(x.dtype).nmant
-    return lax.bitcast_convert_type(jnp.maximum(bits, shift) - shift, x.dtype)
 
 
 def power_of_two(exponent: Array, dtype: np.dtype) -> Array:
@@ -163,8 +163,10 @@ def power_of_two(exponent: Array, dtype: np.dtype) -> Array:
 def log_ratio(x: Array, y: Array) -> DoubleWord:
     """`log(x / y)` for positive `x` and `y`, subnormals too. Exactly 0 where they are equal."""
     dtype = x.dtype
-    (mx, kx), (my, ky) = split_exponent(x), split_exponent(y)
-    above, below = mx > my * math.sqrt(2), my > mx * math.sqrt(2)
+    mx, kx = split_exponent(x)
+    my, ky = split_exponent(y)
+    above = mx > my * math.sqrt(2)
+    below = my > mx * math.sqrt(2)
     my = jnp.where(above, 2 * my, jnp.where(below, 0.5 * my, my))
     octaves = (kx - ky + above.astype(jnp.int32) - below.astype(jnp.int32)).astype(dtype)
 
@@ -188,7 +190,8 @@ def log_ratio(x: Array, y: Array) -> DoubleWord:
 def exp(x: DoubleWord) -> DoubleWord:
     """`exp(x)`, for `x` from far below 0 to about 1. It is 0 below the normal range."""
     dtype = x.hi.dtype
-    ln2, hi = _constant(_LN2, dtype), jnp.maximum(x.hi, 2 * math.log(jnp.finfo(dtype).tiny))
+    ln2 = _constant(_LN2, dtype)
+    hi = jnp.maximum(x.hi, 2 * math.log(jnp.finfo(dtype).tiny))
     # x = n log 2 + r + shift, where |r| < 0.35 is exact and the shift is about a rounding error.
     octaves = jnp.round(hi * math.log2(math.e))
     r = residual(hi, octaves, jnp.full_like(hi, ln2.hi))

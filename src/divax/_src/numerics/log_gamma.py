@@ -13,9 +13,9 @@ from divax._src.autodiff.slopes import with_slopes
 from divax._src.numerics.double_word import horner
 from divax._src.numerics.ratio import (
     Ratio,
-    fused_divide,
     log1p_excess_near_zero,
     log_quotient,
+    quotient,
     saturate,
 )
 
@@ -36,12 +36,12 @@ def _stirling(x: Array, derivative: int) -> list[float]:
 def h(x: Array) -> Array:
     """The function itself."""
     far = x + _steps(x)
-    inverse = fused_divide(1, far)
+    inverse = quotient(1.0, far)
     total = Ratio(jnp.full_like(x, 2 * math.pi), far).log / 2
     total += inverse * horner(inverse * inverse, _stirling(x, 0))
     total += (x + 1) * Ratio(x + 1, x, jnp.ones_like(x)).log - 1
     for n in range(1, _steps(x)):
-        step = fused_divide(1, x + n)
+        step = quotient(1.0, x + n)
         total += step + (1 + step) * log1p_excess_near_zero(step)
     return total
 
@@ -51,15 +51,15 @@ def h_slope(x: Array) -> Array:
     # Large x is not stepped, as the steps' sum would then be lost to cancellation.
     small = x < _steps(x)
     far = jnp.where(small, x + _steps(x), x)
-    inverse = fused_divide(1, far)
+    inverse = quotient(1.0, far)
     series = -inverse * (0.5 + inverse * horner(inverse * inverse, _stirling(x, 1)))
-    steps = log_quotient(far, x) - sum(fused_divide(1, x + n) for n in range(_steps(x)))
+    steps = log_quotient(far, x) - sum(quotient(1.0, x + n) for n in range(_steps(x)))
     return series + jnp.where(small, steps, 0)
 
 
 def times_h_curvature(factor: Array, x: Array) -> Array:
     """`factor · h''(x)`, which may be finite where h'' is not. h''(x) = ψ'(x) - 1/x."""
-    *steps, last = inverses = [fused_divide(1, x + n) for n in range(_steps(x) + 1)]
+    *steps, last = inverses = [quotient(1.0, x + n) for n in range(_steps(x) + 1)]
     total = factor * last * last * (0.5 + last * horner(last * last, _stirling(x, 2)))
     pairs = zip(steps, inverses[1:], strict=True)
     return sum((factor * step * step * following for step, following in pairs), total)
@@ -83,23 +83,27 @@ def h_gap(a: Array, b: Array, change: Array) -> Array:
     Each piece of h has its own such gap, in which the first order cancels on paper.
     """
     # A step's gap is (b + 1) log(1 + w) + u, for u = (b - a)/a and 1 + w = a (b + 1) / (b (a + 1)).
-    over_a = [fused_divide(1, a + n) for n in range(_steps(a) + 1)]
+    over_a = [quotient(1.0, a + n) for n in range(_steps(a) + 1)]
     total = jnp.zeros_like(change)
     for n in range(_steps(a)):
-        u, w = change * over_a[n], fused_divide(-change * over_a[n + 1], b + n)
+        u = change * over_a[n]
+        w = quotient(-change * over_a[n + 1], b + n)
         gap = w * ((b + (n + 1)) * log1p_excess_near_zero(w) - u)
         if n == 0:  # Only here can w leave the range of the series.
-            far = (b + 1) * Ratio(a * over_a[1], fused_divide(b, b + 1)).log + u
+            far = (b + 1) * Ratio(a * over_a[1], quotient(b, b + 1)).log + u
             gap = jnp.where((w > -0.5) & (w < 1), gap, far)
         total += gap
 
     # Stirling's sum is a polynomial P in 1/x. With α = 1/a, β = 1/b, its gap is
     # (b - a)² α² β (P'(α) + β P[α, α, β]), and Horner's rule gives that divided difference too.
-    far_a, far_b = a + _steps(a), b + _steps(a)
-    alpha, beta = over_a[-1], fused_divide(1, far_b)
+    far_a = a + _steps(a)
+    far_b = b + _steps(a)
+    alpha = over_a[-1]
+    beta = quotient(1.0, far_b)
     value = slope = second = jnp.zeros_like(alpha)
     for coefficient in reversed([c for odd in _stirling(a, 0) for c in (0, odd)]):
-        second, slope = second * beta + slope, slope * alpha + value
+        second = second * beta + slope
+        slope = slope * alpha + value
         value = value * alpha + coefficient
     series = (change * alpha) * (change * beta) * alpha * (slope + beta * second)
     return total + series + Ratio(far_b, far_a, change).itakura_saito / 2

@@ -12,35 +12,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.primitive import Target
+from divax._src.autodiff.primitive import PORTABLE, Operation, Target
 from divax._src.numerics import double_word as dw
 
 
 def log(x: Array) -> Array:
     """`jnp.log` of a float32 or float64 array."""
-    return primitive.apply(_Logarithm(of_one_plus=False), jnp.asarray(x))[0]
+    return _Logarithm(of_one_plus=False)(jnp.asarray(x))[0]
 
 
 def log1p(x: Array) -> Array:
     """`jnp.log1p` of a float32 or float64 array."""
-    return primitive.apply(_Logarithm(of_one_plus=True), jnp.asarray(x))[0]
+    return _Logarithm(of_one_plus=True)(jnp.asarray(x))[0]
 
 
 @dataclass(frozen=True)
-class _Logarithm:
+class _Logarithm(Operation[Array]):
     of_one_plus: bool
 
     def abstract_eval(self, x: Array) -> list[Array]:
         return [x]
 
     def lower(self, x: Array, target: Target) -> list[Array]:
-        if target.platform == "other":
+        if target.platform == PORTABLE.platform:
             return [log1p_by_series(x) if self.of_one_plus else log_by_series(x)]
         return [jnp.log1p(x) if self.of_one_plus else jnp.log(x)]
 
     def jvp(self, x: Array, tangent: Array) -> tuple[list[Array], list[Array]]:
-        return primitive.apply(self, x), [tangent / (1 + x if self.of_one_plus else x)]
+        return self(x), [tangent / (1 + x if self.of_one_plus else x)]
 
 
 def atanh_terms(square: Array, first: int, last: int) -> Array:
@@ -55,7 +54,8 @@ def series_tail(s: Array) -> Array:
 
 def near_one(x: Array) -> tuple[Array, Array]:
     """`(m, k)` with `x = m * 2**k` and `√½ <= m < √2`, for a normal positive `x`."""
-    bits, width = dw.signed_bits(x), jnp.finfo(x.dtype).nmant
+    bits = dw.signed_bits(x)
+    width = jnp.finfo(x.dtype).nmant
     octaves = (bits - np.sqrt(x.dtype.type(0.5)).view(bits.dtype)) >> width
     mantissa = lax.bitcast_convert_type(bits - (octaves << width), x.dtype)
     return mantissa, octaves.astype(jnp.int32).astype(x.dtype)

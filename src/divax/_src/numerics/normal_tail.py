@@ -32,7 +32,7 @@ def _exact_g(t: float) -> float:
 
 @functools.cache
 def _coefficients(degree: int) -> list[float]:
-    """Those of g, in powers of 2t - 1."""
+    """The coefficients of g, in powers of 2t - 1."""
     chebyshev = np.polynomial.Chebyshev.interpolate(
         lambda nodes: np.array([_exact_g((node + 1) / 2) for node in nodes]), degree
     )
@@ -55,6 +55,6 @@ def _slopes(z: Array, wanted: Array) -> Slopes:
 
 @with_slopes(_slopes)
 def log_normal_tail(z: Array, wanted: Array) -> Array:
-    """Log P(Z > z) where it is `wanted`, and else 0. Elsewhere, the CPU kernel skips the work."""
+    """log P(Z > z) where it is `wanted`, and else 0. Elsewhere, the CPU kernel skips the work."""
     bell, scaled = _parts(z)
     return jnp.where(wanted, jnp.where(z < 0, log1p(-bell * scaled), log(scaled) - z * (z / 2)), 0)

@@ -6,6 +6,7 @@ makes log(x/y) one division and a short polynomial, which is less than `jnp.log(
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -40,14 +41,24 @@ def is_from_zero_to(x: Array, top: float) -> Array:
     )
 
 
-def fused_divide(x: Array | float, y: Array) -> Array:
-    """`x / y`, in the same loop as what follows.
+@jax.custom_jvp
+def quotient(x: Array | float, y: Array) -> Array:
+    """`x / y`. JAX's own derivative squares `y`, which underflows long before the result does.
 
     With jaxlib 0.10.2, XLA on CPU stores a quotient that has several readers. This one's only
     reader is a rounding that changes nothing, which XLA does fuse.
     """
-    info = jnp.finfo(y.dtype)
-    return lax.reduce_precision(x / y, info.nexp, info.nmant)
+    result = x / y
+    info = jnp.finfo(result.dtype)
+    return lax.reduce_precision(result, info.nexp, info.nmant)
+
+
+@quotient.defjvp
+def _quotient_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    result = quotient(*primals)
+    return result, (tangents[0] - result * tangents[1]) / primals[1]
 
 
 def exponent_of(x: Array) -> Array:
@@ -58,7 +69,7 @@ def exponent_of(x: Array) -> Array:
 def log1p_excess_near_zero(x: Array) -> Array:
     """`log(1 + x) / x - 1` for `-1/2 <= x <= 1`."""
     # log(1 + x) = 2 atanh s with s = x / (2 + x), and 2s / x = 1 - s.
-    s = fused_divide(x, 2 + x)
+    s = quotient(x, 2 + x)
     return (1 - s) * (s * s) * atanh_terms(s * s, 3, 15 if x.dtype == jnp.float32 else 33) - s
 
 
@@ -84,17 +95,20 @@ class Ratio:
         difference: Array | None = None,
         scale: tuple[Array, Array] | None = None,
     ) -> None:
-        self.x, self.y, self.difference = x, y, difference
-        info, width = jnp.finfo(x.dtype), jnp.finfo(x.dtype).nmant
-        x_bits, y_bits = extended_bits(abs(x)), extended_bits(abs(y))
+        self.x = x
+        self.y = y
+        self.difference = difference
+        info = jnp.finfo(x.dtype)
+        width = jnp.finfo(x.dtype).nmant
+        x_bits = extended_bits(abs(x))
+        y_bits = extended_bits(abs(y))
         bottom = (y_bits & ((1 << width) - 1)) | ((info.maxexp - 2) << width)
         # A float's bits are nearly its log₂ in fixed point. Quarters of them cannot overflow.
-        quarters, rescale = (y_bits >> 2) - (1 << (width - 3)), y_bits - bottom
+        quarters = (y_bits >> 2) - (1 << (width - 3))
+        rescale = y_bits - bottom
         if scale is not None:
-            exponent, fraction = (
-                scale[1].astype(x_bits.dtype),
-                signed_bits(scale[0]) & ((1 << width) - 1),
-            )
+            exponent = scale[1].astype(x_bits.dtype)
+            fraction = signed_bits(scale[0]) & ((1 << width) - 1)
             quarters += (exponent << (width - 2)) + (fraction >> 2)
             rescale += exponent << width
         self.octaves = ((x_bits >> 2) - quarters) >> (width - 2)
@@ -103,16 +117,17 @@ class Ratio:
         self.top, self.bottom = (lax.bitcast_convert_type(b, x.dtype) for b in (top, bottom))
         gap = self.top - self.bottom if scale is None else residual(self.top, scale[0], self.bottom)
         self.s = self._quotient(gap, 2 * self.top - gap, x + y)
-        square, powers = self.s * self.s, range(3, 11 if info.bits == 32 else 25, 2)
+        square = self.s * self.s
+        powers = range(3, 11 if info.bits == 32 else 25, 2)
         self._tail = square * horner(square, [2 / power for power in powers])
         self.beyond_2s = self.s * self._tail
 
     def _quotient(self, gap: Array, scaled: Array, unscaled: Array) -> Array:
         """`gap / scaled`; or within octave 0, if the difference is known, that over `unscaled`."""
         if self.difference is None:
-            return fused_divide(gap, scaled)
+            return quotient(gap, scaled)
         unscaled = jnp.where(unscaled == 0, 1, unscaled)
-        return fused_divide(
+        return quotient(
             jnp.where(self.near, self.difference, gap), jnp.where(self.near, unscaled, scaled)
         )
 
@@ -157,11 +172,12 @@ def _divide_slopes(x: Array, y: Array) -> Slopes:
 @with_slopes(_divide_slopes)
 def divide(x: Array, y: Array) -> Array:
     """`x / y` for `y >= 0`, which may be subnormal. It and its derivatives saturate."""
-    info, bits = jnp.finfo(y.dtype), signed_bits(y)
+    info = jnp.finfo(y.dtype)
+    bits = signed_bits(y)
     subnormal = bits < 1 << info.nmant
     lifted = jnp.maximum(bits, 1).astype(y.dtype) * info.tiny
     return saturate(
-        fused_divide(jnp.where(subnormal, x / info.eps, x), jnp.where(subnormal, lifted, y))
+        quotient(jnp.where(subnormal, x / info.eps, x), jnp.where(subnormal, lifted, y))
     )
 
 
@@ -191,7 +207,8 @@ def _times_powers(x: Array, exponent: Array) -> Array:
 @with_slopes(lambda x, exponent: [saturate(_times_powers(jnp.ones_like(x), exponent))])
 def ldexp(x: Array, exponent: Array) -> Array:
     """`x · 2^exponent`, exactly, for subnormal `x` too."""
-    info, bits = jnp.finfo(x.dtype), signed_bits(x)
+    info = jnp.finfo(x.dtype)
+    bits = signed_bits(x)
     subnormal = abs(x) < info.tiny
     units = bits & ((1 << info.nmant) - 1)
     lifted = jnp.where(bits < 0, -units, units).astype(x.dtype) * info.tiny
@@ -217,8 +234,9 @@ def minus_log_odds(z: Array, p: Array) -> Array:
 
     ratio = Ratio(p, rest)  # Its bottom is `rest` itself, which is from 1/2 to 1.
     # s = (top - bottom) / (top + bottom), as 12 bits that multiply exactly, and their error.
-    gap, total = ratio.top - rest, two_sum(ratio.top, rest)
-    inverse = fused_divide(1, total.hi)
+    gap = ratio.top - rest
+    total = two_sum(ratio.top, rest)
+    inverse = quotient(1.0, total.hi)
     s = _leading_bits(gap * inverse, 12)
     upper = _leading_bits(total.hi, 12)
     remainder = (gap - s * upper) - s * (total.hi - upper)
@@ -229,7 +247,8 @@ def minus_log_odds(z: Array, p: Array) -> Array:
     head = _leading_bits(s, 8)
     left = (z - octaves * _LN2_HEAD) - 2 * s
     left = saturate((0.75 * left - head * head * head / 2) / 0.75)
-    tail, whole = (s - head) + s_error, s + s_error
+    tail = (s - head) + s_error
+    whole = s + s_error
     square = whole * whole
     small = tail * (whole * head + tail * tail * (1 / 3))
     small += whole * square * square * atanh_terms(square, 5, 13)

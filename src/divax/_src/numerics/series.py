@@ -6,16 +6,14 @@ would bring NaN into the other.
 
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.primitive import Target
 from divax._src.autodiff.replaceable import replaceable
+from divax._src.autodiff.slopes import with_value
 from divax._src.numerics.double_word import horner
 from divax._src.numerics.logarithms import log1p
 from divax._src.numerics.ratio import log1p_excess_near_zero
@@ -61,20 +59,6 @@ def _decay_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     return results, (-change, change)
 
 
-@jax.custom_jvp
-def quotient(x: Array, y: Array) -> Array:
-    """`x / y`. JAX's own derivative squares `y`, which underflows long before the result does."""
-    return x / y
-
-
-@quotient.defjvp
-def _quotient_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    result = quotient(*primals)
-    return result, (tangents[0] - result * tangents[1]) / primals[1]
-
-
 def is_near(log_ratio: Array) -> Array:
     """Where `kl_terms` uses its series. False for NaN."""
     return abs(log_ratio) < KL_SERIES_RADIUS
@@ -96,29 +80,6 @@ def kl_terms(
     moment = p * log_ratio
     term = jnp.where(near, (p * small) * (small * curve), moment - (p - q))
     return term, jnp.where(near, moment - term, p - q)
-
-
-def with_value(value: Array | float, expression: Array) -> Array:
-    """`value`, with the derivatives of the `expression` that approximates it.
-
-    Unlike `value + (expression - stop_gradient(expression))`, this is not NaN where the expression
-    is infinite, and the compiler drops the expression unless a derivative reads it.
-    """
-    return lax.stop_gradient(value) + primitive.apply(_Zero(), jnp.asarray(expression))[0]
-
-
-@dataclass(frozen=True)
-class _Zero:
-    """0, with its operand's tangent."""
-
-    def abstract_eval(self, x: Array) -> list[Array]:
-        return [jnp.zeros_like(x)]
-
-    def lower(self, x: Array, target: Target) -> list[Array]:
-        return self.abstract_eval(x)
-
-    def jvp(self, x: Array, tangent: Array) -> tuple[list[Array], list[Array]]:
-        return primitive.apply(self, x), [tangent]
 
 
 def finite_exp(x: Array) -> Array:

@@ -16,8 +16,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff import primitive
-from divax._src.autodiff.primitive import Target
+from divax._src.autodiff.primitive import Changes, Operation, Target
 
 # Up to this size, a LAPACK call for each matrix costs more than the arithmetic does.
 _SMALL = 8
@@ -80,11 +79,10 @@ def _route(
 
 
 @dataclass(frozen=True)
-class _Solve:
-    transposed: bool
+class _Solve(Operation[Any]):
+    """The operands are `(factor, [x])`."""
 
-    def __call__(self, factor: Array, x: Array) -> Array:
-        return primitive.apply(self, (factor, [x]))[0]
+    transposed: bool
 
     def _whole(self, factor: Array, x: Array) -> Array:
         return lax.linalg.triangular_solve(
@@ -92,7 +90,8 @@ class _Solve:
         )
 
     def _by_columns(self, factor: Array, x: Array) -> Array:
-        size, rows = factor.shape[-1], _index(x, -2)
+        size = factor.shape[-1]
+        rows = _index(x, -2)
         matrix = factor.mT if self.transposed else factor
 
         def substitute(step: Array, x: Array) -> Array:
@@ -108,7 +107,8 @@ class _Solve:
         size = factor.shape[-1]
         if depth == 0 or min(size, x.shape[-1]) <= _SMALL:
             return self._by_columns(factor, x)
-        first, second = slice(size // 2), slice(size // 2, size)
+        first = slice(size // 2)
+        second = slice(size // 2, size)
         coupling = factor[..., second, first]
         if self.transposed:
             first, second, coupling = second, first, coupling.mT
@@ -133,26 +133,28 @@ class _Solve:
 
     def jvp(self, operands: Any, tangents: Any) -> tuple[list[Array], Sequence[Array]]:
         # L y = x gives dy = L⁻¹ (dx - dL y).
-        (factor, (x,)), (d_factor, (change,)) = operands, tangents
-        y = self(factor, x)
+        factor, _ = operands
+        d_factor, (change,) = tangents
+        (y,) = self(operands)
         if d_factor is not None:
             moved = matmul(d_factor.mT if self.transposed else d_factor, y)
             change = -moved if change is None else change - moved
-        return [y], [self(factor, change * jnp.ones_like(y))]
+        return [y], self((factor, [change * jnp.ones_like(y)]))
 
-    def transpose(self, factor: Array, cotangents: Sequence[Array]) -> list[Array]:
-        return [_Solve(not self.transposed)(factor, cotangents[0])]
+    def transpose(self, factor: Array, cotangents: Changes) -> Changes:
+        return _Solve(not self.transposed)((factor, cotangents))
 
 
 @dataclass(frozen=True)
-class _Cholesky:
+class _Cholesky(Operation[Array]):
     @staticmethod
     def _whole(matrix: Array) -> Array:
         return lax.linalg.cholesky(matrix, symmetrize_input=False)
 
     @staticmethod
     def _by_columns(matrix: Array) -> Array:
-        rows, columns = _index(matrix, -2), _index(matrix, -1)
+        rows = _index(matrix, -2)
+        columns = _index(matrix, -1)
 
         def eliminate(j: Array, x: Array) -> Array:
             column = _line(x, j, -1)
@@ -177,9 +179,9 @@ class _Cholesky:
 
 def solve(factor: Array, x: Array) -> Array:
     """L⁻¹ x, for `factor` L of shape `(..., d, d)` with zeros above its diagonal."""
-    return _Solve(transposed=False)(factor, x)
+    return _Solve(transposed=False)((factor, [x]))[0]
 
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor of a symmetric matrix. It has NaN if there is none."""
-    return primitive.apply(_Cholesky(), matrix)[0]
+    return _Cholesky()(matrix)[0]

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff.saturation import saturating
-from divax._src.autodiff.shortcuts import Shortcut, gradients_of, tangent_of
-from divax._src.backends.fusion import fused
+from divax._src.autodiff.linear import saturating
+from divax._src.backends.operation import fused
 from divax._src.categorical.weights import Counts, Probabilities
 from divax._src.core.form import Form
+from divax._src.core.precision import widened
+from divax._src.pairwise.shortcuts import Shortcut, gradients_of, tangent_of
 
 Tree = TypeVar("Tree")
 # P, Q and the keywords.
@@ -34,20 +35,17 @@ def plain(form: Form) -> Any:
 def entries_of(measure: Callable[..., Array], stacks: Stacks, i: Array, j: Array) -> Array:
     """`measure` of these rows of P and of Q."""
     p, q, keywords = stacks
-    rows, columns = p.row_reader(p.batch_shape), q.row_reader(q.batch_shape)
+    rows = p.row_reader(p.batch_shape)
+    columns = q.row_reader(q.batch_shape)
     return measure(plain(rows(i)), plain(columns(j)), **keywords)
 
 
-def widened(tree: Tree) -> Tree:
+def widened_forms(tree: Tree) -> Tree:
     """16-bit floats as float32, so that the many parts of a gradient add up in float32."""
-
-    def widen(x: Array) -> Array:
-        narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-        return x.astype(jnp.float32) if narrow else x
 
     def widen_form(node: Any) -> Any:
         weights = isinstance(node, Probabilities | Counts)
-        return jax.tree.map(lambda x: widen(saturating(x) if weights else x), node)
+        return jax.tree.map(lambda x: widened(saturating(x) if weights else x), node)
 
     return jax.tree.map(widen_form, tree, is_leaf=lambda node: isinstance(node, Form))
 
@@ -60,7 +58,8 @@ def _row_size(forms: Iterable[Form]) -> int:
 
 def first_tile(stacks: Stacks) -> tuple[Array, Array]:
     """The row numbers, as a column, and the column numbers, as a row, of the table's first tile."""
-    (height,), (width,) = stacks[0].batch_shape, stacks[1].batch_shape
+    (height,) = stacks[0].batch_shape
+    (width,) = stacks[1].batch_shape
     pairs = max(1, _TILE_ELEMENTS // _row_size(stacks[:2]))
     if height * width > pairs:
         height = min(height, max(math.isqrt(pairs), pairs // width))
@@ -70,11 +69,16 @@ def first_tile(stacks: Stacks) -> tuple[Array, Array]:
 
 def in_tiles(entries: Entries, stacks: Stacks) -> Array:
     """Every entry, a tile at a time."""
-    (n,), (m,), (i, j) = stacks[0].batch_shape, stacks[1].batch_shape, first_tile(stacks)
-    height, width = i.size, j.size
+    (n,) = stacks[0].batch_shape
+    (m,) = stacks[1].batch_shape
+    i, j = first_tile(stacks)
+    height = i.size
+    width = j.size
     if (height, width) == (n, m):
         return entries(stacks, i, j)
-    down, across, wide = math.ceil(n / height), math.ceil(m / width), widened(stacks)
+    down = math.ceil(n / height)
+    across = math.ceil(m / width)
+    wide = widened_forms(stacks)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def tile(number: Array) -> Array:
@@ -105,7 +109,8 @@ def _fold(
     chosen: Array, size: int, step: Callable[[Tree, Array, Array, Array], Tree], start: Tree
 ) -> Tree:
     padded = jnp.pad(chosen.astype(jnp.uint8), [(0, 0), (0, -chosen.shape[1] % _GROUP)])
-    groups, groups_in_a_row = padded.reshape(-1, _GROUP), padded.shape[1] // _GROUP
+    groups = padded.reshape(-1, _GROUP)
+    groups_in_a_row = padded.shape[1] // _GROUP
     ends = jnp.cumsum(groups.sum(-1, dtype=jnp.uint8), dtype=jnp.int32)
 
     def body(number: Array, state: Tree) -> Tree:
@@ -115,7 +120,8 @@ def _fold(
         group = jnp.searchsorted(ends, k, side="right")
         from_end = lax.cumsum(groups[group].astype(jnp.int32), axis=1, reverse=True)
         place = jnp.sum(from_end >= (ends[group] - k)[:, None], axis=-1, dtype=jnp.int32) - 1
-        i, j = group // groups_in_a_row, group % groups_in_a_row * _GROUP + place
+        i = group // groups_in_a_row
+        j = group % groups_in_a_row * _GROUP + place
         return step(state, i, j, wanted == k)
 
     return lax.fori_loop(jnp.int32(0), (ends[-1] + size - 1) // size, body, start)

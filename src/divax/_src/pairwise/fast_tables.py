@@ -19,12 +19,11 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
+from divax._src.backends.backend import Backend
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.materialize import materialize
 from divax._src.categorical.pairing import layout_of
-from divax._src.categorical.side import Side, precompute
+from divax._src.categorical.side import Side, decode
 from divax._src.categorical.tangents import with_tangents
-from divax._src.core.class_axis import ClassAxis
 from divax._src.measures.chi_squared import chi_squared_divergence
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.entropy import row_entropy
@@ -39,7 +38,7 @@ from divax._src.pairwise.pair_sums import inner_products, symmetric_sum
 _Table = tuple[Array, Array]
 
 
-class Estimate(NamedTuple):
+class FastTable(NamedTuple):
     """How to estimate a measure's table.
 
     Attributes:
@@ -65,15 +64,15 @@ class Estimate(NamedTuple):
 
 def _side(form: Categorical, dtype: np.dtype, steep: bool) -> Side:
     layout = replace(layout_of({"the stack": form}, axis=-1), dtype=dtype)
-    (rows,), axis = materialize((form.rows(layout),), None, ClassAxis(layout.classes), dtype)
+    (rows,), axis = decode((form.rows(layout),), None, Backend(layout.class_axis, dtype))
     constant = Side(lax.stop_gradient(rows), axis, dtype)
-    precompute(constant, "top", "log_sum", "weight", "log_weight")
+    constant.precompute("top", "log_sum", "weight", "log_weight")
     if steep and not rows.log_space:  # An infinite slope is taken as 0.
         held = jnp.where(constant.support, rows.values, constant.rows.values)
         rows = replace(cast(Any, rows), values=held)
     (side,) = with_tangents(constant, (rows,), guarded=True).sides
-    side.prob, side.log_sum = poison((side.prob, side.log_sum), side.valid)
-    return side
+    marked = poison({"prob": side.prob, "log_sum": side.log_sum}, side.valid)
+    return Side(side.rows, axis, dtype, **side.computed()[0] | marked)
 
 
 def _has_tiny(side: Side) -> Array:
@@ -189,12 +188,12 @@ def _js(p: Side, q: Side, root: bool = False) -> _Table:
     return _root(table, doubtful) if root else (table, doubtful)
 
 
-ESTIMATES: dict[Callable[..., Array], Estimate] = {
-    kl_divergence: Estimate(_kl, (True, False)),
-    cross_entropy: Estimate(_cross_entropy),
-    js_divergence: Estimate(_js, (True, True)),
-    js_distance: Estimate(functools.partial(_js, root=True), (True, True), log_power=0.5),
-    hellinger_distance: Estimate(_hellinger, (True, True)),
-    total_variation: Estimate(_total_variation),
-    chi_squared_divergence: Estimate(_chi_squared),
+FAST_TABLES: dict[Callable[..., Array], FastTable] = {
+    kl_divergence: FastTable(_kl, (True, False)),
+    cross_entropy: FastTable(_cross_entropy),
+    js_divergence: FastTable(_js, (True, True)),
+    js_distance: FastTable(functools.partial(_js, root=True), (True, True), log_power=0.5),
+    hellinger_distance: FastTable(_hellinger, (True, True)),
+    total_variation: FastTable(_total_variation),
+    chi_squared_divergence: FastTable(_chi_squared),
 }

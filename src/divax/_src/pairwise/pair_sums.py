@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.autodiff.shortcuts import Shortcut
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.core.blocks import in_blocks
 from divax._src.measures.terms import at_most
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.sums import long_sum
+from divax._src.pairwise.shortcuts import Shortcut
 
 _RUNS_IN_A_GROUP = 4
 _PRODUCT_ENTRIES = 2**21
@@ -60,7 +60,8 @@ def inner_products(a: Array, b: Array, run: int) -> Array:
 def _inner_products_jvp(
     run: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    (a, b), (da, db) = primals, tangents
+    a, b = primals
+    da, db = tangents
     # A class masked with finfo.min would overflow the gradient's sum, and 0 × inf is NaN.
     limit = float(jnp.finfo(b.dtype).max) * 2.0**-24
     terms = [
@@ -120,7 +121,9 @@ def symmetric_sum(
 
     def tangent(arrays: list[Array], tangents: Mapping[int, Array]) -> Array:
         def of_side(side: int) -> Array:
-            own, other, moved = arrays[side], arrays[1 - side], tangents[side]
+            own = arrays[side]
+            other = arrays[1 - side]
+            moved = tangents[side]
             table = _fast_sum(scaled_slope, own[:, None], other[None], moved[:, None])
             return table.T if side else table
 
@@ -129,7 +132,9 @@ def symmetric_sum(
     def gradients(arrays: list[Array], moving: Sequence[int], cotangent: Array) -> list[Array]:
         def of_side(side: int) -> Array:
             # The axes are this side's rows, the classes, and the other side's rows.
-            own, other, weights = arrays[side], arrays[1 - side], cotangent.T if side else cotangent
+            own = arrays[side]
+            other = arrays[1 - side]
+            weights = cotangent.T if side else cotangent
             return _fast_sum(scaled_slope, own[:, :, None], other.T[None], weights[:, None])
 
         return [of_side(side) for side in moving]

@@ -8,11 +8,12 @@ from typing import Any
 
 import mpmath
 import numpy as np
+from numpy.typing import ArrayLike
 
 LARGEST_EXACT_INPUT = 4000
 
 
-def exact(x: Any, large: bool | None = None) -> np.ndarray:
+def exact(x: ArrayLike, large: bool | None = None) -> np.ndarray:
     """`x` in high precision, with no rounding."""
     x = np.asarray(x)
     if x.dtype in (object, np.longdouble):
@@ -23,28 +24,28 @@ def exact(x: Any, large: bool | None = None) -> np.ndarray:
     return np.array([mpmath.mpf(v) for v in x.ravel().tolist()], object).reshape(x.shape)
 
 
-def _elementwise(name: str, x: Any) -> np.ndarray:
+def _elementwise(name: str, x: ArrayLike) -> np.ndarray:
     if np.asarray(x).dtype == object:
         return np.asarray(np.frompyfunc(getattr(mpmath, name), 1, 1)(x), object)
     return getattr(np, name)(x)
 
 
-def exp(x: Any) -> np.ndarray:
+def exp(x: ArrayLike) -> np.ndarray:
     """`np.exp`, for a reference formula."""
     return _elementwise("exp", x)
 
 
-def log(x: Any) -> np.ndarray:
+def log(x: ArrayLike) -> np.ndarray:
     """`np.log`, for a reference formula."""
     return _elementwise("log", x)
 
 
-def sqrt(x: Any) -> np.ndarray:
+def sqrt(x: ArrayLike) -> np.ndarray:
     """`np.sqrt`, for a reference formula."""
     return _elementwise("sqrt", x)
 
 
-def rounded(x: Any) -> np.ndarray:
+def rounded(x: ArrayLike) -> np.ndarray:
     """`x` in float64."""
     return np.asarray(x).astype(np.float64)
 
@@ -63,14 +64,18 @@ def softmax(x: np.ndarray) -> np.ndarray:
 
 
 def row_gradients(
-    function: Callable[[np.ndarray], Any], x: Any, moves: Any = True, scale: float = np.inf
+    function: Callable[[np.ndarray], Any],
+    x: ArrayLike,
+    moves: ArrayLike = True,
+    scale: float = np.inf,
 ) -> np.ndarray:
     """Central differences of a function with one number a row, in the entries that `moves`.
 
     A step is a tiny share of its entry, or of `scale` if that is less.
     """
     x = exact(x, large=False)
-    moves, result = np.broadcast_to(moves, x.shape), np.zeros(x.shape)
+    moves = np.broadcast_to(moves, x.shape)
+    result = np.zeros(x.shape)
     for column in range(x.shape[-1]):
         size = np.where(moves[:, column] & (x[:, column] != 0), abs(x[:, column]), 1)
         step = np.minimum(size, scale) * mpmath.mpf(10) ** (-mpmath.mp.dps // 3)
@@ -79,7 +84,7 @@ def row_gradients(
     return result
 
 
-def relative_error(actual: Any, expected: Any, floor: float = 0.0) -> float:
+def relative_error(actual: ArrayLike, expected: ArrayLike, floor: float = 0.0) -> float:
     """The largest relative error, with true values below `floor` judged against `floor`."""
     actual, expected = np.broadcast_arrays(rounded(actual), rounded(expected))
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -87,14 +92,14 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0) -> float:
     return np.nan_to_num(np.where(actual == expected, 0, errors), nan=np.inf).max(initial=0)
 
 
-def require(condition: Any, failure: str) -> None:
+def require(condition: ArrayLike, failure: str) -> None:
     """An `assert` that `python -O` does not remove."""
     if not np.all(condition):
         raise AssertionError(failure)
 
 
 def require_values(
-    actual: Any, expected: Any, tolerance: float, what: str, floor: float = 1e-10
+    actual: ArrayLike, expected: ArrayLike, tolerance: float, what: str, floor: float = 1e-10
 ) -> None:
     """Holds float32 values to a relative tolerance, and names the first row that misses it."""
     expected = rounded(expected)
@@ -107,7 +112,7 @@ def require_values(
         require(relative_error(a, b, floor) <= tolerance, f"{what}: row {row} is {a!r}, not {b!r}")
 
 
-def require_gradients(actual: Any, expected: np.ndarray, tolerance: float, what: str) -> None:
+def require_gradients(actual: ArrayLike, expected: np.ndarray, tolerance: float, what: str) -> None:
     """Holds each row's gradient to a tolerance that is relative to its norm."""
     for a, b in zip(rounded(actual), expected, strict=True):
         close = np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) + 1e-30

@@ -12,11 +12,10 @@ from jax import Array
 
 from divax._src.core.form import Numbers
 from divax._src.families.base import Family
-from divax._src.measures.bhattacharyya import bhattacharyya_distance
 from divax._src.measures.chi_squared import chi_squared_divergence
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.entropy import entropy
-from divax._src.measures.hellinger import hellinger_distance
+from divax._src.measures.hellinger import bhattacharyya_distance, hellinger_distance
 from divax._src.measures.jeffreys import jeffreys_divergence
 from divax._src.measures.kl import kl_divergence
 from divax._src.measures.renyi import renyi_divergence
@@ -174,13 +173,15 @@ class _Subject:
         distances = np.array([[1e-2], [2e-4], [0]])
         noise = np.random.default_rng(0).uniform(0.5, 1, self.p[_NEAR].shape) * distances
         near = (self.p[_NEAR] * (1 + noise * (-1) ** np.arange(noise.shape[1]))).astype(np.float32)
-        p, q = np.vstack([self.p, self.p[_NEAR]]), np.vstack([self.q, near])
+        p = np.vstack([self.p, self.p[_NEAR]])
+        q = np.vstack([self.q, near])
         values, *gradients = values_and_gradients(self._ours, p, q)
         expected = rounded(self._exact(p, q))
         name = getattr(self.measure, "__name__", self.measure)
         require_values(values, expected, self.tolerance, f"{name}")
         covered = (abs(expected) >= 1e-10) & (abs(expected) < 1e20) & (p != q).any(-1)
-        p, q = p[covered], q[covered]
+        p = p[covered]
+        q = q[covered]
         in_p = row_gradients(lambda x: self._exact(x, q), p)
         require_gradients(gradients[0][covered], in_p, self.gradient_tolerance, f"{name} in P")
         in_q = row_gradients(lambda x: self._exact(p, x), q)
@@ -188,11 +189,10 @@ class _Subject:
 
     def edges(self) -> None:
         names = ["easy", "equal", "masked", "invalid", "NaN"]
-        (first, second), blank = self.p[:2], np.full_like(self.invalid, np.nan)
-        p, q = (
-            np.array([first, second, blank, self.invalid, blank]),
-            np.array([self.q[0], second, blank, first, first]),
-        )
+        first, second = self.p[:2]
+        blank = np.full_like(self.invalid, np.nan)
+        p = np.array([first, second, blank, self.invalid, blank])
+        q = np.array([self.q[0], second, blank, first, first])
         mask = np.array([name != "masked" for name in names])
         values, *gradients = values_and_gradients(partial(self._ours, mask=mask), p, q)
         expected = self._exact(p[:2], q[:2])

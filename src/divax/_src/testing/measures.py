@@ -139,7 +139,8 @@ class _Subject:
                 both[side] = kinds[side].probabilities(x)
                 return self._exact(*both)
 
-            x, tolerance = inputs[side][covered], max(self.tolerance, 1e-4 if side else 1e-3)
+            x = inputs[side][covered]
+            tolerance = max(self.tolerance, 1e-4 if side else 1e-3)
             moves = x > kinds[side].lowest
             require(~np.isnan(gradients[side]), f"a gradient in {'PQ'[side]} is NaN")
             actual = np.where(moves, gradients[side][covered], 0)
@@ -153,8 +154,11 @@ class _Subject:
         self._on_hard_rows(_PROBABILITIES, _TEMPERED)
         self._on_hard_rows(_COUNTS, _PROBABILITIES)
         a, b = _EASY
-        long, narrow = [x[:5] for x in hard_logits(1001)], _EASY.astype(jnp.bfloat16)
-        p, q, identity = softmax(exact(a)), softmax(exact(b)), np.eye(3, dtype=np.float32)
+        long = [x[:5] for x in hard_logits(1001)]
+        narrow = _EASY.astype(jnp.bfloat16)
+        p = softmax(exact(a))
+        q = softmax(exact(b))
+        identity = np.eye(3, dtype=np.float32)
         one_hot = exact(identity[[2, 0]])
         # With one class left for the bucket, a TopK is the whole distribution.
         listed = TopK(np.log(rounded(p)[:, :2]), [[0, 1]] * 2, log_tail=np.log(rounded(p)[:, 2]))

@@ -16,7 +16,8 @@ def hard_logits(classes: int, dtype: Any = np.float32, seed: int = 0) -> tuple[n
     def bumped(x: np.ndarray, by: float, at: int = 0) -> np.ndarray:
         return x + by * (np.arange(classes) == at % classes)
 
-    base, flat = normal(3), np.zeros(classes)
+    base = normal(3)
+    flat = np.zeros(classes)
     peaked = bumped(normal(1), 18 + np.log(classes))
     masked = np.arange(classes) % 3 == 1
     lowest = np.finfo(dtype).min

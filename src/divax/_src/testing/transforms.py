@@ -37,7 +37,8 @@ def _transposed_twice(f: Function) -> Function:
 
 
 def _sharded(f: Function) -> Function:
-    devices, rows = jax.local_devices()[:2], PartitionSpec("rows")
+    devices = jax.local_devices()[:2]
+    rows = PartitionSpec("rows")
     mesh = jax.make_mesh((len(devices),), ("rows",), (jax.sharding.AxisType.Auto,), devices=devices)
     return jax.shard_map(f, mesh=mesh, in_specs=rows, out_specs=rows)
 
@@ -65,9 +66,12 @@ TRANSFORMS: dict[str, Callable[[Function], Function]] = {
 
 def _taylor(reference: Callable[[np.ndarray], Any], x: np.ndarray) -> list[np.ndarray]:
     """The value, gradient and Hessian at `x`. Along v, f(x + v) + f(x - v) - 2 f(x) is vᵀ H v."""
-    step, (i, j) = mpmath.mpf(10) ** (-mpmath.mp.dps // 4), np.triu_indices(len(x))
+    step = mpmath.mpf(10) ** (-mpmath.mp.dps // 4)
+    i, j = np.triu_indices(len(x))
     moves = step * (np.eye(len(x), dtype=int)[i] + np.eye(len(x), dtype=int)[j])
-    value, up, down = reference(x[None])[0], reference(x + moves), reference(x - moves)
+    value = reference(x[None])[0]
+    up = reference(x + moves)
+    down = reference(x - moves)
     curve = np.zeros((len(x), len(x)))
     curve[i, j] = curve[j, i] = rounded((up + down - 2 * value) / step**2)
     diagonal = np.diag(curve) / 4

@@ -14,7 +14,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +24,19 @@ from jax import Array
 from divax._src.backends.cpu.graph import REDUCTIONS, Node, ancestors
 from divax._src.backends.cpu.layouts import Buffer
 from divax._src.backends.cpu.loops import SHORT_ROW, write_kernel
-from divax._src.backends.cpu.tracing import UnsupportedError, trace
+from divax._src.backends.cpu.tracing import UnsupportedError, graph_of
 
 __all__ = ["Processor", "UnsupportedError", "fuse", "processor", "unavailable_reason"]
 
+Tree = TypeVar("Tree")
 # Less work than this many elements is not worth waking a thread for.
 _ITEM_ELEMENTS = 2**15
 # A longer row is always split, as its scratch rows would not stay in cache.
 _LONGEST_WHOLE_ROW = 2**19
 _MOST_PARTS = 256
 # The versions of XLA's FFI whose structs are those in handler.ll. A minor version only appends.
-_FFI_MAJOR, _OLDEST_FFI_MINOR = 0, 3
+_FFI_MAJOR = 0
+_OLDEST_FFI_MINOR = 3
 _EMPTY_KERNEL = "define internal void @work(ptr, i64, i64, i64, i64, ptr, ptr) { ret void }"
 
 
@@ -46,7 +48,7 @@ class Processor(NamedTuple):
 
 
 def processor() -> Processor:
-    """This machine's."""
+    """This machine's processor."""
     from divax._src.backends.cpu.machine_code import host_features, is_arm
 
     has = host_features().get
@@ -80,8 +82,8 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> list[Array]:
-    """`function(*arrays)`, for a function that treats each row by itself.
+def fuse(function: Callable[[Tree], Sequence[Array]], operands: Tree) -> list[Array]:
+    """`function(operands)`, for a function of a pytree that treats each row by itself.
 
     The arrays have one rank, batch axes that broadcast, and a last axis of classes or of length
     1. Each result has all the batch axes. Raises `UnsupportedError` if no kernel can do it.
@@ -90,17 +92,22 @@ def fuse(function: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> l
         raise UnsupportedError(reason)
     from divax._src.backends.cpu.machine_code import register
 
+    arrays = jax.tree.leaves(operands)
     batch = np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
-    rows, machine = math.prod(batch), processor()
-    one_row = [jax.ShapeDtypeStruct((1, x.shape[-1]), x.dtype) for x in arrays]
-    nodes, types, classes = trace(function, one_row, machine.fma)
+    rows = math.prod(batch)
+    machine = processor()
+    one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, x.shape[-1]), x.dtype), operands)
+    jaxpr = jax.make_jaxpr(function)(one_row)
+    nodes, classes = graph_of(jaxpr, machine.fma)
+    types = jaxpr.out_avals
     results = [jax.ShapeDtypeStruct((*batch, x.shape[-1]), x.dtype) for x in types]
     if rows == 0:
         return [jnp.zeros(x.shape, x.dtype) for x in results]
 
     buffers = [_buffer(x, batch) for x in (*arrays, *results)]
     if _is_one_long_row(nodes, (*arrays, *results), rows, classes):
-        rows, classes = 1, rows * classes
+        classes = rows * classes
+        rows = 1
         buffers = [Buffer(x.dtype, classes if x.width > 1 else 1) for x in buffers]
 
     threads = _usable_cores()

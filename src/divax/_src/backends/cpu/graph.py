@@ -140,7 +140,8 @@ class Graph:
         Formulas have many: they keep NaN out of the derivative of a branch that is not taken.
         """
         nodes = ancestors(results, lambda _: True)
-        guards, new = guards_of(nodes, results), dict(zip(nodes, nodes, strict=True))
+        guards = guards_of(nodes, results)
+        new = dict(zip(nodes, nodes, strict=True))
         for node in (node for node in nodes if node.args):
             args = [new[x] for x in node.args]
             known = dict(guards[node]).get(node.args[0]) if node.op == "select" else None
@@ -151,7 +152,8 @@ class Graph:
         return [new[x] for x in results]
 
     def _simplified(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node | None:
-        first, last = args[0], args[-1]
+        first = args[0]
+        last = args[-1]
         match op:
             case "select":
                 return self._simplified_select(*args)

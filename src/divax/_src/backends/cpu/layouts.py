@@ -31,7 +31,7 @@ class Buffer(NamedTuple):
 
 
 @dataclass
-class Layout(ABC):
+class Lanes(ABC):
     """The rows that one trip of the loop over rows takes.
 
     A position is the first class of a vector. Scratch rows are indexed by position too.
@@ -73,7 +73,8 @@ class Layout(ABC):
 
     def enter(self, first: str, stop: str) -> None:
         """Begins a trip at row `first`. Lanes that would pass `stop` repeat the last row."""
-        code, last = self.code, self.code(f"sub i64 {stop}, 1")
+        code = self.code
+        last = self.code(f"sub i64 {stop}, 1")
         rows = [code.least(code(f"add i64 {first}, {lane}"), last) for lane in range(self.rows)]
         self.starts = [
             [self._row_start(buffer, address, row) for row in rows]
@@ -81,12 +82,14 @@ class Layout(ABC):
         ]
 
     def _row_start(self, buffer: Buffer, address: str, row: str) -> str:
-        code, stride = self.code, buffer.width * buffer.dtype.itemsize
+        code = self.code
+        stride = buffer.width * buffer.dtype.itemsize
         if buffer.axes is None:
             return code.offset(address, row, stride)
         for divisor, size in reversed(buffer.axes):
             place = code(f"urem i64 {code(f'udiv i64 {row}, {divisor}')}, {size}")
-            address, stride = code.offset(address, place, stride), stride * size
+            address = code.offset(address, place, stride)
+            stride = stride * size
         return address
 
     def _at(self, place: int, lane: int, position: str | int) -> str:
@@ -124,7 +127,7 @@ class Layout(ABC):
         """Completes a per-class result after `store`."""
 
 
-class AlongLanes(Layout):
+class AlongLanes(Lanes):
     """One row, with neighbouring classes in neighbouring lanes."""
 
     rows = 1
@@ -162,7 +165,7 @@ class AlongLanes(Layout):
         return code.shuffle(code.type(dtype), x, "poison", [0] * code.lanes)
 
 
-class AcrossLanes(Layout):
+class AcrossLanes(Lanes):
     """A row in each lane. Per-class buffers are transposed through scratch rows of their own."""
 
     @property
@@ -200,7 +203,8 @@ class AcrossLanes(Layout):
             move(self.code.least(start, self.classes - count), count)
 
     def fetch(self, place: int) -> None:
-        code, dtype = self.code, self.buffers[place].dtype
+        code = self.code
+        dtype = self.buffers[place].dtype
 
         def move(start: str, count: int) -> None:
             rows = [code.load(self._at(place, i, start), dtype, count) for i in range(self.rows)]
@@ -210,7 +214,8 @@ class AcrossLanes(Layout):
         self._squares(move)
 
     def flush(self, place: int) -> None:
-        code, dtype = self.code, self.buffers[place].dtype
+        code = self.code
+        dtype = self.buffers[place].dtype
 
         def move(start: str, count: int) -> None:
             columns = [self.load(place, start, offset % count) for offset in range(self.rows)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from divax._src.backends.cpu.graph import BOOL, REDUCTIONS, Node, ancestors
-from divax._src.backends.cpu.layouts import INDEX, AcrossLanes, AlongLanes, Buffer, Layout
+from divax._src.backends.cpu.layouts import INDEX, AcrossLanes, AlongLanes, Buffer, Lanes
 from divax._src.backends.cpu.passes import Pass, Skippable, Step, cost, nodes_of, plan_passes
 from divax._src.backends.cpu.vectors import Vectors
 
@@ -108,9 +108,12 @@ def _identity(node: Node) -> float:
 
 class _Writer:
     def __init__(
-        self, layout: Layout, passes: Sequence[Pass], results: Sequence[Node], parts: int
+        self, layout: Lanes, passes: Sequence[Pass], results: Sequence[Node], parts: int
     ) -> None:
-        self.layout, self.code, self.passes, self.parts = layout, layout.code, passes, parts
+        self.layout = layout
+        self.code = layout.code
+        self.passes = passes
+        self.parts = parts
         first = len(layout.buffers) - len(results)
         self.results = list(enumerate(results, first))
         self.per_class = [(i, x) for i, x in self.results if layout.buffers[i].width > 1]
@@ -121,7 +124,8 @@ class _Writer:
         self.shared_bytes = 0
 
     def write_row(self) -> None:
-        layout, code = self.layout, self.code
+        layout = self.layout
+        code = self.code
         for place in self.inputs:
             layout.fetch(place)
         # While the first pass waits for memory, the later ones fetch the next rows into cache.
@@ -148,7 +152,9 @@ class _Writer:
 
     def _split_pass(self, each: Pass, stage: int) -> None:
         """At its stage, a pass takes one part of the row. Later stages combine all the parts."""
-        code, classes, size = self.code, self.layout.classes, 8 * self.code.lanes
+        code = self.code
+        classes = self.layout.classes
+        size = 8 * self.code.lanes
         length = math.ceil(classes / self.parts)
         stride = size * len(each.reductions)
         table = code.offset("%shared", self.shared_bytes, 1)
@@ -205,7 +211,8 @@ class _Writer:
 
     def _vectors_at_once(self, each: Pass) -> int:
         """From 4 to 8, or fewer if the last block would mostly repeat work."""
-        classes, step = self.layout.classes, self.layout.step
+        classes = self.layout.classes
+        step = self.layout.step
         fitting = _LOOP_INSTRUCTIONS // max(1, cost(each.steps))
         most = min(classes // step, max(fitting, 4), 8 if classes >= 64 * step else 4)
         return min(range(1, most + 1), key=lambda n: math.ceil(classes / (n * step)) * (n + 1))
@@ -214,7 +221,8 @@ class _Writer:
         self, each: Pass, start: str | int, stop: str | int, *fetch: float
     ) -> dict[Node, str]:
         """The loop. Returns the variables that hold its reductions, lane by lane."""
-        code, count = self.code, self._vectors_at_once(each)
+        code = self.code
+        count = self._vectors_at_once(each)
         block = count * self.layout.step
         totals = {node: self._variable(node, self._total_dtype(node)) for node in each.reductions}
         with code.loop(start, stop, _RUN * block) as run:
@@ -235,7 +243,9 @@ class _Writer:
         return totals
 
     def _block(self, each: Pass, position: str, count: int) -> _Values:
-        layout, code, vectors = self.layout, self.code, range(count)
+        layout = self.layout
+        code = self.code
+        vectors = range(count)
         values: _Values = {node: [name] * count for node, name in self.row_values.items()}
         for node, row in each.loads.items():
             addresses = [layout.in_scratch(row, position, i, node.dtype) for i in vectors]
@@ -250,7 +260,9 @@ class _Writer:
         return values
 
     def _steps(self, steps: Sequence[Step], values: _Values, position: str, count: int) -> None:
-        layout, code, vectors = self.layout, self.code, range(count)
+        layout = self.layout
+        code = self.code
+        vectors = range(count)
         for step in steps:
             if isinstance(step, Skippable):
                 self._skippable(step, values, position, count)
@@ -264,7 +276,8 @@ class _Writer:
                 ]
 
     def _skippable(self, step: Skippable, values: _Values, position: str, count: int) -> None:
-        code, (condition, wanted) = self.code, step.guard
+        code = self.code
+        condition, wanted = step.guard
         combine = functools.partial(code.apply, "or" if wanted else "and", BOOL)
         mask = functools.reduce(combine, dict.fromkeys(values[condition]))
         with code.when(code.any(mask if wanted else code.apply("not", BOOL, mask))) as origins:
@@ -304,7 +317,8 @@ class _Writer:
 
     def _prefetch(self, position: str, block: int, begin: float = 0, end: float = 0) -> None:
         """Asks for the share of the next rows from `begin` to `end`, a little on each trip."""
-        layout, code = self.layout, self.code
+        layout = self.layout
+        code = self.code
         for place in self.inputs:
             buffer = layout.buffers[place]
             class_bytes = layout.rows * buffer.dtype.itemsize

@@ -18,7 +18,6 @@ define ptr @{name}(ptr %frame) {{
 }}
 """
 _lock = threading.Lock()
-_registered: set[str] = set()
 
 
 def is_arm() -> bool:
@@ -60,14 +59,18 @@ def register(kernel: str) -> str:
 
     The name depends on the text alone, so a program from JAX's persistent cache finds its kernel.
     """
-    name = f"divax_rows_{hashlib.sha256(kernel.encode()).hexdigest()[:24]}"
     with _lock:
-        if name not in _registered:
-            engine, module = _engine(), _parsed(kernel + _ENTRY.format(name=name))
-            engine.add_module(module)
-            engine.finalize_object()
-            engine.remove_module(module)
-            entry = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
-            _registered.add(name)
+        return _registered(kernel)
+
+
+@functools.cache
+def _registered(kernel: str) -> str:
+    name = f"divax_rows_{hashlib.sha256(kernel.encode()).hexdigest()[:24]}"
+    engine = _engine()
+    module = _parsed(kernel + _ENTRY.format(name=name))
+    engine.add_module(module)
+    engine.finalize_object()
+    engine.remove_module(module)
+    entry = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
     return name

@@ -1,15 +1,15 @@
-"""Turns a JAX function of one row into a graph."""
+"""Turns the jaxpr of a function of one row into a graph."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from divax._src.autodiff import primitive
 from divax._src.backends.cpu import expansions
@@ -36,20 +36,15 @@ class UnsupportedError(Exception):
     """The function does something that the kernel cannot."""
 
 
-def trace(
-    function: Callable[..., Sequence[Array]],
-    inputs: Sequence[jax.ShapeDtypeStruct],
-    fma: bool,
-) -> tuple[list[Node], list[Any], int]:
-    """The results' nodes and types, and the class count. Inputs are (1, classes) or (1, 1)."""
+def graph_of(jaxpr: ClosedJaxpr, fma: bool) -> tuple[list[Node], int]:
+    """The results' nodes, and the class count. The inputs' shapes are (1, classes) or (1, 1)."""
     graph = Graph(fma)
-    jaxpr = jax.make_jaxpr(function)(*inputs)
-    nodes = [graph.input(i, x.dtype, x.shape[-1] > 1) for i, x in enumerate(inputs)]
     tracer = _Tracer(graph)
+    inputs: Sequence[Any] = jaxpr.in_avals
     for x in (*inputs, *jaxpr.out_avals):
         tracer.check_type("an argument", x)
-    results = graph.without_idle_selects(tracer.inline(jaxpr, nodes))
-    return results, list(jaxpr.out_avals), tracer.classes
+    nodes = [graph.input(i, x.dtype, x.shape[-1] > 1) for i, x in enumerate(inputs)]
+    return graph.without_idle_selects(tracer.inline(jaxpr, nodes)), tracer.classes
 
 
 @functools.cache
@@ -65,7 +60,8 @@ def _is_narrow(dtype: np.dtype) -> bool:
 
 class _Tracer:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.classes = graph, 1
+        self.graph = graph
+        self.classes = 1
 
     def check_type(self, name: str, array: Any) -> None:
         """Every array is one number or one row. The first row tells the number of classes."""
@@ -78,7 +74,7 @@ class _Tracer:
         if sizes not in ([], [self.classes]):
             raise UnsupportedError(f"it lacks the operation {name} of shape {shape}")
 
-    def inline(self, closed: Any, args: Sequence[Node]) -> list[Node]:
+    def inline(self, closed: ClosedJaxpr, args: Sequence[Node]) -> list[Node]:
         """The results of a jaxpr. Only the equations that they need are read."""
         jaxpr = closed.jaxpr
         known = dict(zip(jaxpr.invars, args, strict=True))
@@ -92,7 +88,8 @@ class _Tracer:
                 raise UnsupportedError(f"it cannot hold a constant of shape {value.shape}")
             return self.graph.constant(value.ravel()[0], var.aval.dtype)
 
-        needed, equations = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, []
+        needed = {x for x in jaxpr.outvars if not isinstance(x, Literal)}
+        equations = []
         for equation in reversed(jaxpr.eqns):
             if equation.effects or needed.intersection(equation.outvars):
                 needed.update(x for x in equation.invars if not isinstance(x, Literal))
@@ -105,8 +102,10 @@ class _Tracer:
     def _expand(self, function: Callable[..., Any], args: Sequence[Node], **given: Any) -> Any:
         return self.inline(_expansion(function, *(x.dtype for x in args), **given), args)
 
-    def _equation(self, equation: Any, args: list[Node]) -> list[Node]:
-        name, parameters, apply = equation.primitive.name, equation.params, self.graph.apply
+    def _equation(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
+        name = equation.primitive.name
+        parameters = equation.params
+        apply = self.graph.apply
         for result in equation.outvars:
             self.check_type(name, result.aval)
         if name in _CALLS:
@@ -125,7 +124,7 @@ class _Tracer:
             return [apply("rounded", x) for x in args]
         if not equation.outvars:
             raise UnsupportedError(f"it lacks the operation {name}")
-        dtype = equation.outvars[0].aval.dtype
+        dtype = cast(ShapedArray, equation.outvars[0].aval).dtype
         if name == "convert_element_type":
             return [self._convert(args[0], dtype)]
         if name == "bitcast_convert_type" and dtype.itemsize == args[0].dtype.itemsize >= 4:
@@ -139,7 +138,7 @@ class _Tracer:
         # 8 and 16 bits are for storage alone.
         if not any(_is_narrow(x.dtype) for x in args):
             if name in ("reduce_sum", "reduce_max", "reduce_or"):
-                shape = equation.invars[0].aval.shape
+                shape = cast(ShapedArray, equation.invars[0].aval).shape
                 return [
                     self._reduce(name, args[0], math.prod(shape[i] for i in parameters["axes"]))
                 ]
@@ -170,7 +169,9 @@ class _Tracer:
         )
 
     def _convert(self, x: Node, dtype: np.dtype) -> Node:
-        graph, word, single = self.graph, np.dtype(np.int32), np.dtype(np.float32)
+        graph = self.graph
+        word = np.dtype(np.int32)
+        single = np.dtype(np.float32)
         if x.dtype == dtype or (x.op == "constant" and dtype.kind not in "iu"):
             return graph.apply("convert", x, dtype=dtype)
         if x.dtype.name in expansions.WIDEN:

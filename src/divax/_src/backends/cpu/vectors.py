@@ -30,7 +30,8 @@ class Vectors:
     """The text so far. Each method adds instructions, and returns the name of their result."""
 
     def __init__(self, lanes: int, mask_bits: int) -> None:
-        self.lanes, self._mask_bits = lanes, mask_bits
+        self.lanes = lanes
+        self._mask_bits = mask_bits
         self.lines: list[str] = []
         self.entry: list[str] = []
         self.declarations: set[str] = set()
@@ -99,9 +100,12 @@ class Vectors:
     @contextlib.contextmanager
     def loop(self, start: str | int, stop: str | int, step: int) -> Iterator[str]:
         """`for i in range(start, stop, step)`, for a range that is not empty."""
-        before, head, after = self.block, self._label(), self._label()
+        before = self.block
+        head = self._label()
+        after = self._label()
         self._enter(head, f"label %{head}")
-        index, place = self("phi"), len(self.lines) - 1
+        index = self("phi")
+        place = len(self.lines) - 1
         yield index
         following = self(f"add nsw i64 {index}, {step}")
         self.lines[place] += f" i64 [{start}, %{before}], [{following}, %{self.block}]"
@@ -111,7 +115,9 @@ class Vectors:
     @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[list[str]]:
         """`if condition`. Gives a list of the blocks from which it is skipped and left."""
-        body, after, origins = self._label(), self._label(), [self.block]
+        body = self._label()
+        after = self._label()
+        origins = [self.block]
         self._enter(body, f"i1 {condition}, label %{body}, label %{after}")
         yield origins
         origins.append(self.block)
@@ -136,7 +142,8 @@ class Vectors:
 
     def apply(self, op: str, dtype: np.dtype, *args: str) -> str:
         """An operation of the graph. `dtype` is that of its last argument."""
-        kind, floating = self.type(dtype), _is_float(dtype)
+        kind = self.type(dtype)
+        floating = _is_float(dtype)
         if op == "select":
             flags = f"<{self.lanes} x i1> {self._flags(args[0])}"
             return self(f"select {flags}, {kind} {args[1]}, {kind} {args[2]}")
@@ -167,7 +174,9 @@ class Vectors:
 
     def convert(self, x: str, source: np.dtype, target: np.dtype) -> str:
         """A numeric conversion between types of 32 or 64 bits."""
-        old, new, wider = self.type(source), self.type(target), target.itemsize > source.itemsize
+        old = self.type(source)
+        new = self.type(target)
+        wider = target.itemsize > source.itemsize
         if old == new:
             return x
         if _is_float(source) and not _is_float(target):
@@ -210,7 +219,9 @@ class Vectors:
         Shuffles are cheap within 128 bits, or of whole 128 bits. So this transposes each square
         of that size, and then the arrangement of the squares, both by repeated interleaving.
         """
-        lanes, kind, rows = self.lanes, self.type(dtype), list(square)
+        lanes = self.lanes
+        kind = self.type(dtype)
+        rows = list(square)
         small = min(lanes, 2 if kind.endswith(("64>", "double>")) else 4)
         for piece, group in ((1, small), (small, lanes)):
             for _ in range((group // piece).bit_length() - 1):
@@ -267,7 +278,8 @@ class Vectors:
 
     def gather(self, addresses: Sequence[str], dtype: np.dtype) -> str:
         """One element from each address."""
-        stored, x = self._stored(dtype), "poison"
+        stored = self._stored(dtype)
+        x = "poison"
         for lane, address in enumerate(addresses):
             element = self(f"load {stored}, ptr {address}")
             x = self(f"insertelement <{self.lanes} x {stored}> {x}, {stored} {element}, i32 {lane}")
@@ -275,7 +287,8 @@ class Vectors:
 
     def scatter(self, addresses: Sequence[str], x: str, dtype: np.dtype) -> None:
         """Writes each lane to its address."""
-        stored, x = self._stored(dtype), self._packed(x, dtype)
+        stored = self._stored(dtype)
+        x = self._packed(x, dtype)
         for lane, address in enumerate(addresses):
             element = self(f"extractelement <{self.lanes} x {stored}> {x}, i32 {lane}")
             self.lines.append(f"store {stored} {element}, ptr {address}")

@@ -75,7 +75,8 @@ def _tempering(given: Sequence[Array | None]) -> Tempering | None:
     temperatures = [jnp.float32(1) if x is None else x for x in given]
     # The barrier stops XLA (jaxlib 0.11.2) regrouping exact sums of constants.
     temperatures = lax.optimization_barrier(temperatures)
-    p, q = temperatures[0], temperatures[-1]
+    p = temperatures[0]
+    q = temperatures[-1]
     ratio = dw.divide(p, dw.DoubleWord(q, jnp.zeros_like(q)))
     return Tempering(
         tuple(1 / temperature for temperature in temperatures),

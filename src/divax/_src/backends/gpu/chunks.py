@@ -24,7 +24,8 @@ from divax._src.numerics import double_word as dw
 from divax._src.numerics.series import kl_terms
 
 _LOWEST = np.finfo(np.float32).min
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
 # Beyond this, subtracting the top is exact for every class whose weight does not underflow.
 _LARGE_OFFSET = -2 * math.log(np.finfo(np.float32).tiny)
 
@@ -107,12 +108,14 @@ class _Side:
         # could overflow.
         large = (tempered(abs(finite_top)) >= _LARGE_OFFSET) & (abs(finite_top) < 1e30)
         offset = jnp.where(large, finite_top, _ZERO)
-        self.logits, self.origin = [mass.top - offset for mass in masses], finite_top - offset
+        self.logits = [mass.top - offset for mass in masses]
+        self.origin = finite_top - offset
         self.log_weights = [tempered(x - self.origin) for x in self.logits]
 
         weights = [jnp.exp(x) for x in self.log_weights]
         # A knock-out: all weights but one of the largest go to the rest.
-        largest, others = weights[0], []
+        largest = weights[0]
+        others = []
         for weight in weights[1:]:
             others.append(lax.min(largest, weight))
             largest = lax.max(largest, weight)
@@ -123,7 +126,8 @@ class _Side:
                 weights[i] += others[-1]
         # A chunk with no mass gets a rest of -1.
         self.rest = over.sum(_total(others)) + (over.sum(_indicator(largest >= 1)) - 1)
-        self.mass, self.sum = Mass(top, self.rest), jnp.maximum(1 + self.rest, _ONE)
+        self.mass = Mass(top, self.rest)
+        self.sum = jnp.maximum(1 + self.rest, _ONE)
         unit = 1 / self.sum
         self.probs = [weight * unit for weight in weights]
 
@@ -134,7 +138,8 @@ def _difference(a: Array, b: Array, tempering: Tempering | None) -> dw.DoubleWor
     if tempering is not None:
         # Mosaic takes the bits of vectors only.
         product = dw.two_product(b, jnp.broadcast_to(tempering.ratio.hi, b.shape))
-        b, low = product.hi, product.lo + b * tempering.ratio.lo
+        low = product.lo + b * tempering.ratio.lo
+        b = product.hi
     # Knuth's two-sum, which needs no selects.
     hi = a - b
     b_part = a - hi
@@ -153,13 +158,19 @@ def _divergence(
     peaked = jnp.maximum(p.rest, q.rest) < 1e-4
     shift = jnp.where(peaked, p.rest - q.rest, jnp.log(p.sum) - jnp.log(q.sum))
     origin = _difference(p.origin, jnp.broadcast_to(q.origin, q.logits[0].shape), tempering)
-    terms, differences, unsupported, within = [], [], [], []
+    terms = []
+    differences = []
+    unsupported = []
+    within = []
     for i, own in enumerate(inner):
-        a, b = p.logits[i], q.logits[i]
+        a = p.logits[i]
+        b = q.logits[i]
         gap = _difference(a, b, tempering)
-        hi, lo = gap.hi - origin.hi, gap.lo - origin.lo
+        hi = gap.hi - origin.hi
+        lo = gap.lo - origin.lo
         if tempering is not None:
-            hi, lo = hi * tempering.inverses[0], lo * tempering.inverses[0]
+            hi = hi * tempering.inverses[0]
+            lo = lo * tempering.inverses[0]
         if own is None:
             ratio = (hi - shift) + lo
         else:
@@ -170,7 +181,8 @@ def _divergence(
         if tempering is not None:
             # A class masked with finfo.min may overflow, and must stay in the support.
             rough = lax.max(p.log_weights[i], _LOWEST) - lax.max(q.log_weights[i], _LOWEST)
-            ratio, common = jnp.where(common, ratio, rough), lax.min(a, b) > -jnp.inf
+            ratio = jnp.where(common, ratio, rough)
+            common = lax.min(a, b) > -jnp.inf
         term, difference = kl_terms(p.probs[i], q.probs[i], jnp.where(common, ratio, _ZERO), common)
         terms.append(term)
         differences.append(difference)
@@ -194,7 +206,8 @@ def merge(
         _Side(masses, None if tempering is None else tempering.inverses[i], over)
         for i, masses in enumerate(zip(*(chunk.masses for chunk in chunks), strict=True))
     ]
-    p, means = sides[0], []
+    p = sides[0]
+    means = []
     for chunk, prob, log_weight in zip(chunks, p.probs, p.log_weights, strict=True):
         own = chunk.mean_log_weight
         means.append(prob * lax.max(log_weight if own is None else log_weight + own, _LOWEST))

@@ -20,7 +20,8 @@ from divax._src.backends.gpu.chunks import Chunk, ChunkAxis, Mass, Tempering, me
 _THREADS = 128
 _LOADS_A_STEP = 16
 # Each step rounds a thread's totals again, and each block pays for one merge across its threads.
-_FEWEST_STEPS, _MOST_STEPS = 4, 64
+_FEWEST_STEPS = 4
+_MOST_STEPS = 64
 _BLOCKS_THAT_FILL_A_CARD = 2048
 _COMPILER = plgpu.CompilerParams(
     # The hardware's exp is within 2 ulps, and the drift measures what its log misses.
@@ -43,7 +44,8 @@ def _stretch(
     logits: Sequence[Any], row: Array, number: Array, steps: int, tempering: Tempering | None
 ) -> Chunk:
     """The statistics of a row's stretch with this `number`, which takes up to `steps` steps."""
-    classes, width = logits[0].shape[1], _THREADS * _LOADS_A_STEP
+    classes = logits[0].shape[1]
+    width = _THREADS * _LOADS_A_STEP
     layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
 
     def load(start: Array | int, keep: Array | None = None) -> Chunk:
@@ -85,7 +87,8 @@ def launch(logits: Sequence[Array], tempering: Tempering | None, interpret: Any 
     def kernel(*refs: Any) -> None:
         logit_refs, tempering_refs = jax.tree.unflatten(tree, refs[: len(inputs)])
         block = lax.axis_index("block")
-        row, number = lax.div(block, stretches), lax.rem(block, stretches)
+        row = lax.div(block, stretches)
+        number = lax.rem(block, stretches)
         own_tempering = jax.tree.map(lambda ref: ref[row], tempering_refs)
         chunk = _stretch(logit_refs, row, number, steps, own_tempering)
         for output, x in zip(refs[len(inputs) :], jax.tree.leaves(chunk), strict=True):

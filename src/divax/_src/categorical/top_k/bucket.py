@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
 from divax._src.backends.backend import Backend
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.categorical.logits import LogitRows
 from divax._src.categorical.side import Rows, Side, plus
 from divax._src.categorical.weights import WeightRows
@@ -114,13 +114,13 @@ def _bucket(
         valid = rows.valid(side.top, side.top, axis)
         total = log_sum_exp(jnp.where(unlisted, scaled, -jnp.inf), axis)
     else:
-        valid, total = side.valid, axis.sum(jnp.where(unlisted, scaled, 0))
+        valid = side.valid
+        total = axis.sum(jnp.where(unlisted, scaled, 0))
     return [side.top, total, valid.astype(dtype)]
 
 
 def _exact_logs(rows: Rows, top: Array, axis: ClassAxis) -> tuple[dw.DoubleWord, Array]:
-    side = Side(rows, axis, top.dtype)
-    side.top = top
+    side = Side(rows, axis, top.dtype, top=top)
     return side.log_weight_words, side.support
 
 
@@ -151,24 +151,33 @@ def _small(lost: Array) -> Array:
 def _of_listed(
     rows: Rows, scaled: Array, top: Array, bucket: Array, *partner: Array
 ) -> list[Array]:
-    """Three results.
+    """What the listed classes say of a row.
 
-    They are what `_scaled` rounded off the listed classes' logarithms; the bucket's
-    log-probability; and 1 if the row is so near the `partner` that it needs the exact sum.
+    Returns:
+        What `_scaled` rounded off the listed classes' logarithms; the bucket's log-probability; and
+        1 if the row is so near the `partner` that it needs the exact sum.
     """
     axis = ClassAxis(scaled.shape[-1])
-    exact, rounded = _exact_logs(rows, top, axis)[0], _rounded_log(scaled, top, rows)
+    exact = _exact_logs(rows, top, axis)[0]
+    rounded = _rounded_log(scaled, top, rows)
     log_bucket = _rounded_log(bucket, top, rows).hi
     log_sum = log(axis.sum(jnp.exp(rounded.hi)) + jnp.exp(log_bucket))
     log_bucket -= log_sum
 
     # A relative error e in the bucket moves KL by e |p - q| there, and KL exceeds Σ (√p - √q)².
     # It moves total variation, and a gradient, by up to e q (1 - q).
-    p, q = jnp.exp(partner[0] / 2), jnp.exp((rounded.hi - log_sum) / 2)
-    p_rest, q_rest = jnp.exp(partner[1] / 2), jnp.exp(log_bucket / 2)
-    apart = abs(p_rest**2 - q_rest**2)
-    near = apart + 1e-5 * q_rest**2 > _NEAR * (axis.sum((p - q) ** 2) + (p_rest - q_rest) ** 2)
-    near |= q_rest**2 * axis.sum(q * q) > _NEAR / 2 * (axis.sum(abs(p * p - q * q)) + apart)
+    partner_listed, partner_bucket = partner
+    root_p = jnp.exp(partner_listed / 2)
+    root_q = jnp.exp((rounded.hi - log_sum) / 2)
+    root_p_rest = jnp.exp(partner_bucket / 2)
+    root_q_rest = jnp.exp(log_bucket / 2)
+    q_rest = root_q_rest**2
+    rest_gap = abs(root_p_rest**2 - q_rest)
+    least_kl = axis.sum((root_p - root_q) ** 2) + (root_p_rest - root_q_rest) ** 2
+    variation = (axis.sum(abs(root_p**2 - root_q**2)) + rest_gap) / 2
+    moves_kl = rest_gap + 1e-5 * q_rest > _NEAR * least_kl  # The gap is known to 1e-5 q.
+    moves_variation = q_rest * axis.sum(root_q**2) > _NEAR * variation
+    near = moves_kl | moves_variation
     lost = _small((exact.hi - rounded.hi) + (exact.lo - rounded.lo))
     return [lost, log_bucket, near.astype(top.dtype)]
 
@@ -181,7 +190,8 @@ def coarsened(
     `partner` holds the other side's log-probabilities of those two. The bucket's exact sum is
     costly, so the rows that are far from it do without.
     """
-    axis, dtype = backend.axis, backend.dtype
+    axis = backend.axis
+    dtype = backend.dtype
     batch = batch_of((rows, keep, indices))
     if rows.values.shape[:-1] != batch and jnp.issubdtype(rows.values.dtype, jnp.floating):
         rows = replace(
@@ -204,5 +214,6 @@ def coarsened(
         lambda: fused(exactly, *arguments, backend=backend)[0],
         lambda: jnp.zeros_like(near),
     )
-    coarse, low = poison(joined(scaled, bucket), valid > 0), joined(lost, lost_in_bucket)
+    coarse = poison(joined(scaled, bucket), valid > 0)
+    low = joined(lost, lost_in_bucket)
     return finite_rows(coarse, low) if rows.log_space else WeightRows(coarse, low=low), log_bucket

@@ -25,8 +25,9 @@ listed probability would be a tighter limit, and a wrong one: a list need not ho
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +35,11 @@ import numpy as np
 from jax import Array, lax
 
 from divax._src.autodiff.poison import poison
+from divax._src.autodiff.slopes import with_value
 from divax._src.backends.backend import Backend
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.categorical.logits import is_masked_out
-from divax._src.categorical.side import Rows
+from divax._src.categorical.side import Encoding, Rows
 from divax._src.categorical.top_k.bucket import (
     coarsened,
     finite_rows,
@@ -49,15 +51,14 @@ from divax._src.categorical.top_k.slots import Slots, distinct_slots, find_slots
 from divax._src.categorical.weights import SUM_TOLERANCE
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.layout import Features
-from divax._src.core.problems import any_of
+from divax._src.core.problems import Problem, any_of
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.logarithms import log
-from divax._src.numerics.series import with_value
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class TopKRows:
+class TopKRows(Encoding):
     """Normalised log-probabilities of some classes; that of the rest, and their count, if known."""
 
     log_probs: Features
@@ -68,6 +69,14 @@ class TopKRows:
     def slots(self, dtype: np.dtype) -> Slots:
         """Each listed class once."""
         return distinct_slots(self.log_probs.array.astype(dtype), self.indices.array)
+
+    def coarsened(
+        self, sides: tuple[Encoding, ...], keep: Array | None, backend: Backend
+    ) -> tuple[Rows, ...]:
+        return _coarsen(cast(tuple[Rows | TopKRows, ...], sides), keep, backend)
+
+    def problems(self, axis: ClassAxis, dtype: np.dtype) -> Iterator[Problem]:
+        return self.slots(dtype).faults(self.classes, self.log_tail)
 
 
 def _inferred_tail(log_probs: Array) -> tuple[Array, Array, Array]:
@@ -98,7 +107,7 @@ class _List(NamedTuple):
         return finite_rows(logits, joined(jnp.zeros_like(log_probs), self.tail_low))
 
     def with_tail_raised(self, log_tail: Array) -> "_List":
-        """This list, with a tail of at least this."""
+        """This list, with its tail raised to the given one if it is below that."""
         raised = log_tail > self.log_tail
         return self._replace(
             log_tail=jnp.where(raised, log_tail, self.log_tail),
@@ -123,7 +132,7 @@ def _teacher(
     """The fields of a `_List` that follow its slots."""
     slots = slots._replace(log_probs=jnp.where(slots.indices < 0, -jnp.inf, slots.log_probs))
     log_probs = slots.log_probs if keep is None else jnp.where(keep, slots.log_probs, -1)
-    invalid = any_of(slots.faults(classes, log_tail).values())
+    invalid = any_of(rows for rows, _ in slots.faults(classes, log_tail))
     if log_tail is None:
         tail = _inferred_tail(log_probs)
     else:
@@ -197,7 +206,7 @@ def _two_lists(
     return p.rows(p.log_probs, t), q.rows(q_listed, bucket)
 
 
-def coarsen(
+def _coarsen(
     sides: tuple[Rows | TopKRows, ...], keep: Array | None, backend: Backend
 ) -> tuple[Rows, ...]:
     """`sides`, of which at least one is `TopKRows`, over k + 1 classes."""

@@ -1,7 +1,6 @@
 """A teacher of which only the likeliest classes were kept."""
 
 import os
-from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -10,9 +9,8 @@ from jax import Array
 
 from divax._src.autodiff.poison import poison
 from divax._src.categorical.base import Categorical
-from divax._src.categorical.labels import as_int32
 from divax._src.categorical.linear import LinearLogits
-from divax._src.categorical.logits import Logits, is_not_positive
+from divax._src.categorical.logits import Logits, unless_positive
 from divax._src.categorical.tempering import tempered
 from divax._src.categorical.top_k.coarsening import TopKRows
 from divax._src.categorical.top_k.files import read_top_k, write_top_k
@@ -21,18 +19,18 @@ from divax._src.categorical.top_k.slots import distinct_slots
 from divax._src.categorical.weights import SUM_TOLERANCE
 from divax._src.core.form import Form, Numbers, positive_integer, real_array, working_dtype
 from divax._src.core.layout import Features, Layout, Shape, with_rank
-from divax._src.core.precision import in_host_precision
-from divax._src.core.problems import Problem, not_advising, raise_first, skip_rows_advice
+from divax._src.core.precision import as_int32, in_host_precision
+from divax._src.core.problems import about, not_advising, raise_first
 
 
 class TopK(Categorical):
     """The k largest log-probabilities of a distribution.
 
-    All other classes form one bucket, on both sides of a measure; two `TopK`s are compared over
-    the classes that both list. So a divergence is never above its full value, and equals it when k
-    is the number of classes. Entropy and cross-entropy are those of the bucketed distribution, not
-    estimates of the full ones. With 16-bit `log_probs` a divergence is no longer a lower bound:
-    their rounding can outweigh it.
+    All other classes form one bucket, on both sides of a measure; two `TopK`s give the least
+    divergence that their lists allow. So a divergence is never above its full value, and equals it
+    when k is the number of classes. Entropy and cross-entropy are those of the bucketed
+    distribution, not estimates of the full ones. With 16-bit `log_probs` a divergence is no longer
+    a lower bound: their rounding can outweigh it.
 
     A negative index, or a log-probability of `-inf`, is an empty slot. A class that is listed
     again with the same log-probability, as a server lists the sampled token, counts once.
@@ -62,7 +60,8 @@ class TopK(Categorical):
     temperature: Array | float = 1.0
     event_ranks = {"log_probs": 1, "indices": 1, "log_tail": 0, "temperature": 0}
     options = ("classes", "temperature")
-    classes_last = lists_classes = True
+    lists_classes = True
+    tolerates_masked_rows = True
 
     def __init__(
         self,
@@ -108,9 +107,10 @@ class TopK(Categorical):
             logits if isinstance(logits, Form) else Logits(logits), temperature, "logits"
         )
         assert isinstance(form, Logits | LinearLogits)
-        invalid = is_not_positive(real_array(temperature, "temperature")[..., None])
-        raise_first([Problem(invalid, "temperature must be positive and finite.")])
-        k, classes = positive_integer(k, "k"), form.classes or form.shape[-1]
+        given = real_array(temperature, "temperature")[..., None]
+        raise_first(about("from_logits", unless_positive(temperature=given)))
+        k = positive_integer(k, "k")
+        classes = form.classes or form.shape[-1]
         if k > classes:
             raise ValueError(f"k must be from 1 to the number of classes, {classes}, not {k}.")
         with jax.debug_infs(False):  # An empty slot or tail is -inf by definition.
@@ -119,6 +119,7 @@ class TopK(Categorical):
                 form.with_traced_options(),
                 k,
             )
+            log_tail = log_tail[..., 0]
         return cls(log_probs, indices, log_tail=log_tail, classes=classes, temperature=temperature)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -170,34 +171,11 @@ class TopK(Categorical):
             layout.real_classes,
         )
 
-    def problems(self, name: str, layout: Layout) -> Iterator[Problem]:
-        rows = self.rows(layout)
-        slots, classes = rows.slots(layout.dtype), rows.classes
-        from_logits, unused = (
-            "use TopK.from_logits on the whole row",
-            "each unused slot the index -1",
+    def check_is_complete(self) -> None:
+        raise TypeError(
+            "TopK lists only some classes, so it has no log_prob or sample. Use the logits that it "
+            "came from."
         )
-        messages = {
-            "conflict": f"has repeated indices with different log-probabilities in a row. Keep one "
-            f"of them, and give {unused}.",
-            "index": "has an index out of range. Check that both sides share one vocabulary, and "
-            f"give {unused}.",
-            "infinite": "has a huge or infinite log-probability. If these are logits, "
-            f"{from_logits}; if they came from there, a logit was +inf: look for an overflow.",
-            "empty": skip_rows_advice(
-                "has a row with no class left: every log-probability is -inf, and so is log_tail."
-            ),
-            "total": "has log_probs and log_tail that do not make up a mass of 1. Give both as "
-            f"logarithms of probabilities, or {from_logits}.",
-            "too_much": "has probabilities that sum to more than 1, so its log_probs are not "
-            f"normalised. If they are logits, {from_logits}.",
-            "too_little": "has probabilities that are too small to be the largest of a "
-            f"distribution, so its log_probs are not normalised. If they are logits, "
-            f"{from_logits}. To list classes other than the likeliest, pass "
-            "log_tail=log1p(-exp(log_probs).sum(-1)).",
-        }
-        faults = slots.faults(classes, rows.log_tail)
-        return (Problem(rows, f"{name} {messages[fault]}") for fault, rows in faults.items())
 
 
 @jax.jit

@@ -1,42 +1,36 @@
 """Finds the likeliest classes of logits, and the mass of the others."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.categorical.blockwise.loss import unchecked_blockwise
-from divax._src.categorical.linear import LinearLogits
-from divax._src.categorical.logits import Logits
+from divax._src.autodiff.slopes import with_value
+from divax._src.backends.backend import Backend
+from divax._src.categorical.linear import LinearLogits, ProjectedRows
+from divax._src.categorical.logits import LogitRows, Logits
 from divax._src.categorical.pairing import layout_of, log_probabilities
 from divax._src.categorical.side import Side
 from divax._src.categorical.top_k.bucket import log_sum_exp
 from divax._src.core.class_axis import ClassAxis
-from divax._src.core.keywords import Keywords
-from divax._src.core.precision import read_once
-
-
-@jax.custom_jvp
-def _replaced(x: Array, values: Array) -> Array:
-    """`values` in place of `x`, with the derivatives of `x`, even where that is not finite."""
-    return values
-
-
-@_replaced.defjvp
-def _replaced_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return _replaced(*primals), tangents[0] + jnp.zeros_like(primals[1])
+from divax._src.core.layout import Layout
+from divax._src.core.precision import at_most, read_once
+from divax._src.core.sharding import on_shards, split_alike
+from divax._src.core.streaming import Stream
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def likeliest(form: Logits, k: int) -> tuple[Array, Array, Array]:
+def likeliest(form: Logits, k: int) -> list[Array]:
     """The k largest log-probabilities, their classes, and the log of the others' mass."""
     form = read_once(form)
     layout = layout_of({"logits": form}, axis=-1)
-    rows, axis = form.rows(layout), ClassAxis(layout.classes)
+    rows = split_alike(at_most(form, layout.dtype).rows(layout), len(layout.batch))
+    return _likeliest(rows, layout, k)
+
+
+def _likeliest(rows: LogitRows, layout: Layout, k: int) -> list[Array]:
+    axis = layout.class_axis
     held = lax.stop_gradient(rows)
     given = Side(held, axis, layout.dtype)
 
@@ -44,7 +38,7 @@ def likeliest(form: Logits, k: int) -> tuple[Array, Array, Array]:
     # derivative here stays finite, and its gradient is whatever the measure gives it later: 0 if
     # the row is masked there, and NaN if not.
     rows = jax.tree.map(
-        lambda x, valid: valid if x.dtype == bool else _replaced(x, valid),
+        lambda x, valid: valid if x.dtype == bool else with_value(valid, x.astype(valid.dtype)),
         rows,
         held.with_filler(given.valid, axis),
     )
@@ -59,14 +53,20 @@ def likeliest(form: Logits, k: int) -> tuple[Array, Array, Array]:
     last = jnp.where(listed == least, indices, -1).max(-1, keepdims=True)
     unlisted = (log_probs < least) | ((log_probs == least) & (axis.index(listed.ndim) > last))
     log_tail = log_sum_exp(jnp.where(unlisted, log_probs, -jnp.inf), axis)
-    return listed + mark, indices, (log_tail + jnp.minimum(mark, 0))[..., 0]
+    return [listed + mark, indices, log_tail + jnp.minimum(mark, 0)]
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def likeliest_in_blocks(form: LinearLogits, k: int) -> tuple[Array, Array, Array]:
-    """The same, with no whole logits."""
+def likeliest_in_blocks(form: LinearLogits, k: int) -> list[Array]:
+    """`likeliest`, for logits that are computed a block of rows at a time."""
+    form = read_once(form)
+    layout = layout_of({"logits": form}, axis=-1)
 
-    def of_block(logits: Logits) -> tuple[Array, Any]:
-        return jnp.zeros(logits.shape[:-1], logits.x.dtype), likeliest(logits, k)
+    def of_block(rows: ProjectedRows, counts: Array | None, _: list[Array]) -> list[Array]:
+        return _likeliest(rows.decoded(counts, Backend(layout.class_axis, layout.dtype)), layout, k)
 
-    return unchecked_blockwise(of_block, [form], True, Keywords())[1]
+    def on_shard(rows: ProjectedRows, _: ClassAxis) -> list[Array]:
+        return Stream(rows, None, None, rows.block_rows).run(of_block, total=False)
+
+    rows = at_most(form, layout.dtype).rows(layout)
+    return on_shards(on_shard, rows, layout.class_axis, len(layout.batch) + 1, split_classes=False)

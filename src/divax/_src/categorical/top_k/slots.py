@@ -1,14 +1,16 @@
 """Cleans a top-k list as inference servers give it, and finds the rows that cannot be one."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.categorical.weights import SUM_TOLERANCE
 from divax._src.core.class_axis import ClassAxis
+from divax._src.core.problems import Problem, skip_rows_advice
 
 # Up to this many slots, comparing every pair of them takes the place of a sort.
 _FEW_SLOTS = 64
@@ -38,20 +40,46 @@ class Slots(NamedTuple):
         """The probability of the listed classes."""
         return jnp.sum(jnp.exp(self.log_probs), axis=-1, keepdims=True)
 
-    def faults(self, classes: int | None, log_tail: Array | None) -> dict[str, Array]:
-        """The rows that are no distribution's list, under a name for each reason."""
-        faults = {
-            "conflict": self.conflicting & ~jnp.isnan(self.mass),
-            "index": jnp.any(self.indices > (classes or _MOST_CLASSES) - 1, axis=-1, keepdims=True),
-            "infinite": self.mass == jnp.inf,
-            # All of such a row is bucket, so it would agree with any other and lower a mean.
-            "empty": self.listed == 0,
-        }
-        if log_tail is None:
-            too_much = self.mass > 1 + SUM_TOLERANCE
-            return faults | {"too_much": too_much, "too_little": self._leaves_too_much(classes)}
-        total = abs(self.mass + jnp.exp(log_tail) - 1) > SUM_TOLERANCE
-        return faults | {"total": total}
+    def faults(self, classes: int | None, log_tail: Array | None) -> Iterator[Problem]:
+        """The rows that are no distribution's list. "{name}" stands for the argument."""
+        from_logits = "use TopK.from_logits on the whole row"
+        unused = "give each unused slot the index -1"
+        yield Problem(
+            self.conflicting & ~jnp.isnan(self.mass),
+            "{name} has repeated indices with different log-probabilities in a row. Keep one of "
+            f"them, and {unused}.",
+        )
+        yield Problem(
+            jnp.any(self.indices > (classes or _MOST_CLASSES) - 1, axis=-1, keepdims=True),
+            "{name} has an index out of range. Check that both sides share one vocabulary, and "
+            f"{unused}.",
+        )
+        yield Problem(
+            self.mass == jnp.inf,
+            "{name} has a huge or infinite log-probability. If these are logits, "
+            f"{from_logits}; if they came from there, a logit was +inf: look for an overflow.",
+        )
+        # All of such a row is bucket, so it would agree with any other and lower a mean.
+        empty = "{name} has a row with no class left: every slot is empty."
+        yield Problem(self.listed == 0, skip_rows_advice(empty))
+        if log_tail is not None:
+            yield Problem(
+                abs(self.mass + jnp.exp(log_tail) - 1) > SUM_TOLERANCE,
+                "{name} has log_probs and log_tail that do not make up a mass of 1. Give both as "
+                f"logarithms of probabilities, or {from_logits}.",
+            )
+            return
+        not_normalised = f"so its log_probs are not normalised. If they are logits, {from_logits}."
+        yield Problem(
+            self.mass > 1 + SUM_TOLERANCE,
+            f"{{name}} has probabilities that sum to more than 1, {not_normalised}",
+        )
+        yield Problem(
+            self._leaves_too_much(classes),
+            "{name} has probabilities that are too small to be the largest of a distribution, "
+            f"{not_normalised} To list classes other than the likeliest, pass "
+            "log_tail=log1p(-exp(log_probs).sum(-1)).",
+        )
 
     def _leaves_too_much(self, classes: int | None) -> Array:
         """The rows with 1 - mass > (unlisted classes) * (largest listed probability).
@@ -68,7 +96,8 @@ class Slots(NamedTuple):
 def distinct_slots(log_probs: Array, indices: Array) -> Slots:
     """The list with its empty slots in one spelling, and each repeat of a class emptied."""
     empty = (indices < 0) | (log_probs == -jnp.inf)
-    log_probs, indices = jnp.where(empty, -jnp.inf, log_probs), jnp.where(empty, -1, indices)
+    log_probs = jnp.where(empty, -jnp.inf, log_probs)
+    indices = jnp.where(empty, -1, indices)
     if indices.shape[-1] <= _FEW_SLOTS:
         return _by_pairs(log_probs, indices)
     # Sorting the indices alone is the cheaper sort, and is all that a list with no repeats needs.
@@ -103,7 +132,8 @@ def _earlier_twins(*arrays: Array) -> list[Array]:
 
 def _by_pairs(log_probs: Array, indices: Array) -> Slots:
     arrays = ClassAxis(indices.shape[-1]).index(indices.ndim), indices, lax.stop_gradient(log_probs)
-    each, against = [x[..., :, None] for x in arrays], [x[..., None, :] for x in arrays]
+    each = [x[..., :, None] for x in arrays]
+    against = [x[..., None, :] for x in arrays]
     twins = fused(_earlier_twins, *each, *against)[0][..., 0]
     return _emptied(log_probs, indices, twins > 0, twins > 1)
 

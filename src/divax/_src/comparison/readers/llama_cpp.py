@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from divax._src.backends.fusion import fused
+from divax._src.backends.operation import fused
 from divax._src.comparison.readers.saved_array import (
     SavedArray,
     Spans,

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from optax import Params
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.closures import trace
 from divax._src.core.form import Form, working_dtype
@@ -28,7 +30,6 @@ from divax._src.experiments.free import (
 )
 from divax._src.experiments.geometry import Model, separation
 from divax._src.experiments.optimizers import Optimizer, optimizer_for
-from divax._src.families.adapters import as_form
 from divax._src.measures.cross_entropy import cross_entropy
 from divax._src.measures.decompose import decompose
 from divax._src.measures.kl import kl_divergence
@@ -37,20 +38,20 @@ Objective = Callable[..., Array]
 Terms = Callable[[Any, Any], tuple[Array | None, Array | None, Array | None]]
 
 
-class Inputs(NamedTuple):
+class Arrays(NamedTuple):
     """The traced half of a fit: P's arrays, the key if any, and which objective to minimise."""
 
     arrays: list[Any]
     key: Array | None
-    which: Any
+    which: Array | np.int32
 
 
 class Row(NamedTuple):
     """One problem with its own parameters: its P, as the objective takes it, and its key."""
 
-    p: Any
+    p: Distribution
     key: Array | None
-    which: Any
+    which: Array | np.int32
 
     def key_at(self, step: int | Array) -> Array | None:
         """A new key for each step."""
@@ -71,7 +72,7 @@ class _ByIdentity:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Task:
     """The static half of a fit. Its objectives share one compiled program.
 
     Attributes:
@@ -94,17 +95,18 @@ class Problem:
     batch: tuple[int, ...]
     fingerprint: Hashable = None
 
-    def target(self, inputs: Inputs) -> Any:
+    def target(self, inputs: Arrays) -> Any:
         """P."""
         leaves = zip(inputs.arrays, self.constants, strict=True)
         return self.structure.unflatten([x if c is None else c.value for x, c in leaves])
 
-    def for_rows(self, function: Callable[..., Any], inputs: Inputs, *arguments: Any) -> Any:
+    def for_rows(self, function: Callable[..., Any], inputs: Arrays, *arguments: Any) -> Any:
         """`function(row, *arguments)` for each `Row`. The arguments have the batch's axes first."""
         p = self.target(inputs)
 
         def one(index: Array, *arguments: Any) -> Any:
-            own, key = p, inputs.key
+            own = p
+            key = inputs.key
             if self.batch:
                 own = p.row_reader(self.batch)(index)
                 key = None if key is None else jax.random.fold_in(key, index)
@@ -118,7 +120,7 @@ class Problem:
             function = jax.vmap(function)
         return function(jnp.arange(math.prod(self.batch)).reshape(self.batch), *arguments)
 
-    def first_params(self, inputs: Inputs, init: Any) -> Any:
+    def first_params(self, inputs: Arrays, init: Any) -> Params:
         """Each row's first parameters."""
         if not isinstance(self.model, FreeModel):
             return init
@@ -127,7 +129,7 @@ class Problem:
             return to_parameters(start)
         return self._over_indices(lambda index: to_parameters(start.row_reader(self.batch)(index)))
 
-    def ideal(self, row: Row, params: Any) -> Any:
+    def ideal(self, row: Row, params: Params) -> Any:
         """The parameters at which Q is P, if Q is free and of P's kind. Otherwise `None`."""
         if not isinstance(self.model, FreeModel) or self.terms is _no_terms:
             return None
@@ -141,21 +143,21 @@ class Problem:
             return None
         return jax.tree.map(lambda x, like: x.astype(like.dtype), ideal, params)
 
-    def arguments(self, row: Row, key: Array | None, params: Any) -> tuple[Any, ...]:
+    def arguments(self, row: Row, key: Array | None, params: Params) -> tuple[Any, ...]:
         """What an objective is called with."""
         return (row.p, self.model(params)) + (() if key is None else (key,))
 
-    def _losses(self, row: Row, key: Array | None, params: Any) -> list[Callable[[Any], Any]]:
+    def _losses(self, row: Row, key: Array | None, params: Params) -> list[Callable[[Any], Any]]:
         """Each objective's mean and values, in one shape and dtype, as `lax.switch` needs."""
 
-        def values_of(objective: Objective, params: Any) -> Array:
+        def values_of(objective: Objective, params: Params) -> Array:
             values = objective(*self.arguments(row, key, params))
             return values.value if isinstance(values, Estimate) else jnp.asarray(values)
 
         each = [functools.partial(values_of, objective) for objective in self.objectives]
         types = [jax.eval_shape(function, params) for function in each] if len(each) > 1 else []
 
-        def loss(function: Callable[[Any], Array], params: Any) -> tuple[Array, Array]:
+        def loss(function: Callable[[Params], Array], params: Params) -> tuple[Array, Array]:
             values = function(params)
             shape = np.broadcast_shapes(values.shape, *(x.shape for x in types))
             values = values.astype(working_dtype(values, *types))
@@ -163,21 +165,21 @@ class Problem:
 
         return [functools.partial(loss, function) for function in each]
 
-    def values(self, row: Row, key: Array | None, params: Any) -> Array:
+    def values(self, row: Row, key: Array | None, params: Params) -> Array:
         """The objective, whose mean is the loss."""
         return lax.switch(row.which, self._losses(row, key, params), params)[1]
 
-    def values_and_gradient(self, row: Row, key: Array | None, params: Any) -> tuple[Array, Any]:
+    def values_and_gradient(self, row: Row, key: Array | None, params: Params) -> tuple[Array, Any]:
         """The objective, and the gradient of its mean."""
         branches = [jax.grad(loss, has_aux=True) for loss in self._losses(row, key, params)]
         return lax.switch(row.which, branches, params)[::-1]
 
 
-def _only_kl(p: Any, q: Any) -> tuple[None, None, Array]:
+def _only_kl(p: Distribution, q: Distribution) -> tuple[None, None, Array]:
     return None, None, kl_divergence(p, q)
 
 
-def _no_terms(p: Any, q: Any) -> tuple[None, None, None]:
+def _no_terms(p: Distribution, q: Distribution) -> tuple[None, None, None]:
     return None, None, None
 
 
@@ -191,7 +193,7 @@ def _computable_terms(p: Form | None, q: Form) -> tuple[Terms, tuple[int, ...]]:
     return _no_terms, ()
 
 
-def _read_target(p: Any, init: Any) -> Form | None:
+def _read_target(p: Distribution, init: Any) -> Form | None:
     """P as a form, if it can be one."""
     if init is not None:
         with contextlib.suppress(TypeError, ValueError):
@@ -206,7 +208,7 @@ def _read_target(p: Any, init: Any) -> Form | None:
 
 
 def pose(
-    p: Any,
+    p: Distribution,
     objectives: tuple[Objective | None, ...],
     init: Any,
     model: Model | None,
@@ -214,8 +216,8 @@ def pose(
     key: Array | None,
     steps: int,
     keep_params: bool,
-) -> tuple[Problem, Inputs, Any]:
-    """The arguments of `fit` as a `Problem`, its `Inputs`, and what `first_params` takes."""
+) -> tuple[Task, Arrays, Any]:
+    """The arguments of `fit` as a `Task`, its `Arrays`, and what `first_params` takes."""
     if model is not None and init is None:
         raise ValueError("A model needs its first parameters. Pass them as init=.")
     form = _read_target(p, init)
@@ -248,7 +250,7 @@ def pose(
     for objective in objectives:
         _check_takes_key(objective or cross_entropy, key is not None)
     default = kl_divergence if terms is _only_kl else cross_entropy
-    problem = Problem(
+    task = Task(
         tuple(_hashable(objective or default) for objective in objectives),
         FreeModel(jax.tree.structure(q)) if model is None else _hashable(model),
         optimizer,
@@ -259,15 +261,15 @@ def pose(
         terms,
         batch if model is None else (),
     )
-    inputs = Inputs(arrays, key, np.int32(0))
-    return replace(problem, fingerprint=_fingerprint(problem, inputs, init)), inputs, init
+    inputs = Arrays(arrays, key, np.int32(0))
+    return replace(task, fingerprint=_fingerprint(task, inputs, init)), inputs, init
 
 
-def _fingerprint(problem: Problem, inputs: Inputs, init: Any) -> Hashable:
-    def values(inputs: Inputs, params: Any) -> Any:
-        return problem.for_rows(lambda row, x: problem.values(row, row.key, x), inputs, params)
+def _fingerprint(task: Task, inputs: Arrays, init: Any) -> Hashable:
+    def values(inputs: Arrays, params: Params) -> Any:
+        return task.for_rows(lambda row, x: task.values(row, row.key, x), inputs, params)
 
-    types = jax.eval_shape(lambda x, init: (x, problem.first_params(x, init)), inputs, init)
+    types = jax.eval_shape(lambda x, init: (x, task.first_params(x, init)), inputs, init)
     program, closure, _ = trace(values, *types)
     arrays = (_ByIdentity(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in closure)
     return program.steps, *arrays

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from divax._src.backends.fusion import fused
-from divax._src.categorical.formula import Formula, Gradient
+from divax._src.adapters.registry import Distribution, as_form, as_forms
+from divax._src.autodiff.slopes import with_value
+from divax._src.backends.operation import fused
 from divax._src.categorical.logits import Logits
-from divax._src.categorical.side import Side, precompute
+from divax._src.categorical.measurement import Formula
+from divax._src.categorical.side import Side
 from divax._src.categorical.weights import Counts, Probabilities, WeightRows
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Numbers
@@ -24,15 +26,15 @@ from divax._src.core.keywords import Keywords, Reduction
 from divax._src.core.layout import merge_axes
 from divax._src.core.problems import not_advising
 from divax._src.core.sharding import whole_rows
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.measures.definition import Measure
+from divax._src.measures.definition import DistributionMeasure
 from divax._src.numerics import double_word as dw
 from divax._src.numerics.logarithms import log, log1p
-from divax._src.numerics.series import kl_terms, with_value
+from divax._src.numerics.ratio import ldexp
+from divax._src.numerics.series import kl_terms
 from divax._src.numerics.sums import long_sum
 
 _Shape = tuple[int, int]
-_Formula = Callable[[_Shape, Side], Array]
+_OfTable = Callable[[_Shape, Side], Array]
 # Counts are scaled so that the largest is near 2^60, and a marginal near 2^30. Then a subnormal
 # probability is an ordinary float, and no sum overflows.
 _HALF_SCALE = 30
@@ -71,10 +73,10 @@ def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None, Array]:
     All are constants. Counts and probabilities are scaled by a power of two, which is exact.
     """
     if not isinstance(joint.rows, WeightRows):
-        precompute(joint, "top", "log_sum", "weight")
+        joint.precompute("top", "log_sum", "weight")
         weights = _table(lax.stop_gradient(joint.weight), shape)
         return weights, None, _across(weights)
-    precompute(joint, "top", "log_sum")
+    joint.precompute("top", "log_sum")
     values, error = lax.stop_gradient(joint.rows).parts(joint.dtype)
     top = lax.stop_gradient(joint.top)[..., None]
 
@@ -89,7 +91,7 @@ def _weights(shape: _Shape, joint: Side) -> tuple[Array, Array | None, Array]:
 
 
 def _scaled(values: Array, top: Array) -> Array:
-    return jnp.where(dw.signed_bits(values) > 0, dw.times_power_of_two(values, _shift(top)), 0)
+    return jnp.where(dw.signed_bits(values) > 0, ldexp(values, _shift(top)), 0)
 
 
 def _shift(top: Array) -> Array:
@@ -113,7 +115,8 @@ class _Cells(NamedTuple):
 def _cells_of_counts(weights: Array, rows: Array, shares: Array, *error: Array) -> _Cells:
     """With t = (w - q)/(w + q): log(w/q) = 2t (1 + t² s), where s = 1/3 + t²/5 + t⁴/7 + ..."""
     info = jnp.finfo(weights.dtype)
-    product, difference = rows * shares, sum(error, dw.residual(weights, rows, shares))
+    product = rows * shares
+    difference = sum(error, dw.residual(weights, rows, shares))
     t = difference / (weights + product + info.tiny)
     length = math.ceil(math.log(info.eps) / math.log(_SERIES_RADIUS**2)) - 1
     series = t * dw.horner(t * t, [1 / (2 * n + 3) for n in range(length)])
@@ -149,17 +152,20 @@ class _Dependence:
 
     def __init__(self, shape: _Shape, joint: Side, for_gradient: bool) -> None:
         self.weights, error, self.rows = _weights(shape, joint)
-        self.columns, self.total = self.weights.sum(-2, keepdims=True), _down(self.rows)
+        self.columns = self.weights.sum(-2, keepdims=True)
+        self.total = _down(self.rows)
         cells: Callable[..., _Cells]
         if not joint.rows.log_space:
-            cells, scale = _cells_of_counts, 2.0**_HALF_SCALE
+            cells = _cells_of_counts
+            scale = 2.0**_HALF_SCALE
             marginals = self.rows / scale, self.columns * (scale / self.total)
             extra = [] if error is None else [error]
         else:
-            cells, marginals = _cells_of_logits, (self.rows, self.columns / self.total)
+            cells = _cells_of_logits
+            marginals = (self.rows, self.columns / self.total)
             marginals = _log(marginals[0]), _log(marginals[1])
-            constant = Side(lax.stop_gradient(joint.rows), joint.axis, joint.dtype)
-            constant.top = lax.stop_gradient(joint.top)
+            rows, top = lax.stop_gradient((joint.rows, joint.top))
+            constant = Side(rows, joint.axis, joint.dtype, top=top)
             extra = [_table(x, shape) for x in constant.log_weight_words]
         # Every reader must see the same rounding of the two factors.
         marginals = lax.optimization_barrier(marginals)
@@ -202,7 +208,8 @@ def _mutual_information(shape: _Shape, joint: Side) -> Array:
 
 
 def _mutual_information_gradient(shape: _Shape, joint: Side) -> Array:
-    table, p = _Dependence(shape, joint, for_gradient=True), _table(joint.prob, shape)
+    table = _Dependence(shape, joint, for_gradient=True)
+    p = _table(joint.prob, shape)
     row, column, whole = table.drifts
     log_ratio = jnp.where(table.has_constant, 0, table.result - ((row - whole) + column))
     log_marginals = log(_positive(_across(p))) + log(_positive(_down(p)))
@@ -226,11 +233,13 @@ def _surprise(weights: Array) -> Array:
     A row's largest cell stays out of the sum, or it would round the others away.
     """
     top = jnp.max(weights, -1, keepdims=True)
-    is_top, inverse = weights >= top, 1 / _positive(top)
+    is_top = weights >= top
+    inverse = 1 / _positive(top)
     ties = _across(is_top.astype(weights.dtype)) - 1
     log_sum = log1p(_across(jnp.where(is_top, 0, weights)) * inverse + ties)
     # A quotient that would underflow is scaled up first.
-    tiny, scale = jnp.finfo(weights.dtype).tiny, 2.0**_HALF_SCALE
+    tiny = jnp.finfo(weights.dtype).tiny
+    scale = 2.0**_HALF_SCALE
     small = weights * inverse < 2 * tiny
     ratio = jnp.maximum(jnp.where(small, weights * scale, weights) * inverse, tiny)
     below = log(ratio)
@@ -244,7 +253,7 @@ def _conditional_entropy(shape: _Shape, joint: Side) -> Array:
         return [_across(weights * _surprise(weights)), _across(weights)]
 
     if isinstance(joint.rows, WeightRows):  # Scaling them here saves storing the result.
-        precompute(joint, "top", "log_sum")
+        joint.precompute("top", "log_sum")
         values, top = lax.stop_gradient((joint.rows.parts(joint.dtype)[0], joint.top))
         by_row, rows = fused(of_rows, _table(values, shape), top[..., None])
     else:
@@ -260,21 +269,21 @@ def _conditional_entropy_gradient(shape: _Shape, joint: Side) -> Array:
     return _gradient(shape, joint, weights / _down(rows), pointwise)
 
 
-_GRADIENTS: dict[_Formula, _Formula] = {
+_GRADIENTS: dict[_OfTable, _OfTable] = {
     _mutual_information: _mutual_information_gradient,
     _conditional_entropy: _conditional_entropy_gradient,
 }
 
 
 @functools.cache
-def _measure_of(formula: _Formula, shape: _Shape) -> Measure:
-    gradient = Gradient(functools.partial(_GRADIENTS[formula], shape))
+def _measure_of(formula: _OfTable, shape: _Shape) -> DistributionMeasure:
+    gradient = functools.partial(_GRADIENTS[formula], shape)
     rows = Formula(functools.partial(formula, shape), gradients=(gradient,), staged=True)
-    return Measure(formula.__name__[1:], (rows,))
+    return DistributionMeasure(formula.__name__[1:], (rows,))
 
 
 @not_advising("axis", "Labels", "Bernoulli")
-def _of_table(formula: _Formula, joint: Distribution, keywords: Keywords) -> Array:
+def _of_table(formula: _OfTable, joint: Distribution, keywords: Keywords) -> Array:
     form = as_form(joint, "joint")
     if not isinstance(form, Probabilities | Logits | Counts):
         raise TypeError(f"joint cannot be {type(form).__name__}. Give an array, Counts or Logits.")
@@ -292,7 +301,7 @@ def _of_table(formula: _Formula, joint: Distribution, keywords: Keywords) -> Arr
         return whole_rows(merge_axes(x, (-2, -1), batch + shape))
 
     tables = {name: x for name in ("x", "where") if (x := getattr(form, name, None)) is not None}
-    forms = {"joint": form.with_fields({name: flat(x) for name, x in tables.items()})}
+    forms = as_forms(joint=form.with_fields({name: flat(x) for name, x in tables.items()}))
     return _measure_of(formula, shape)(forms, keywords)[0]
 
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from divax._src.adapters.library_objects import LibraryObject, class_of
+from divax._src.adapters.registry import adapted, register_adapter
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.form import Form, working_dtype
 from divax._src.core.host import is_host
-from divax._src.families.adapters import adapted
 from divax._src.families.bernoulli import Bernoulli
 from divax._src.families.beta import Beta
 from divax._src.families.dirichlet import Dirichlet
@@ -23,7 +24,6 @@ from divax._src.families.exponential import Exponential
 from divax._src.families.gamma import Gamma
 from divax._src.families.gumbel import Gumbel
 from divax._src.families.laplace import Laplace
-from divax._src.families.library_objects import class_of
 from divax._src.families.log_normal import LogNormal
 from divax._src.families.mixture import Mixture
 from divax._src.families.multivariate_normal import MultivariateNormal
@@ -35,7 +35,7 @@ from divax._src.families.uniform import Uniform
 from divax._src.families.von_mises import VonMises
 from divax._src.numerics.triangular import cholesky, matmul, solve
 
-Reader = Callable[[Any], Form | None]
+Reader = Callable[[LibraryObject], Form | None]
 
 
 class LibraryLogits(Logits):
@@ -58,24 +58,24 @@ def _with(form: Callable[..., Form], *attributes: str) -> Reader:
 def _wrapping(reader: Callable[..., Form | None], *attributes: str) -> Reader:
     """The reader that calls `reader(d, *forms)` with the forms of the distributions inside."""
 
-    def read(d: Any) -> Form | None:
+    def read(d: LibraryObject) -> Form | None:
         forms = [adapted(getattr(d, name)) for name in attributes]
         return reader(d, *forms) if all(isinstance(form, Form) for form in forms) else None
 
     return read
 
 
-def _independent(d: Any, form: Form) -> Form:
+def _independent(d: LibraryObject, form: Form) -> Form:
     """`form`, with as many batch axes left as `d` has."""
     ndims = len(form.batch_shape) - len(d.batch_shape)
     return Independent(form, ndims) if ndims else form
 
 
-def _expanded(d: Any, form: Form) -> Form:
+def _expanded(d: LibraryObject, form: Form) -> Form:
     return form.broadcast_to(tuple(d.batch_shape))
 
 
-def _repeated(d: Any, form: Any) -> Form:
+def _repeated(d: LibraryObject, form: Any) -> Form:
     """TFP's `Sample` puts new axes between the batch and the event."""
     new = tuple(d.event_shape)[: len(d.event_shape) - len(d.distribution.event_shape)]
     form = form.map_rows(lambda name, x, rank: jnp.expand_dims(x, range(rank, rank + len(new))))
@@ -90,7 +90,7 @@ _IMAGES_OF_NORMAL: dict[tuple[str | None, str], Callable[..., Form]] = {
 }
 
 
-def _transformed(d: Any, form: Form) -> Form | None:
+def _transformed(d: LibraryObject, form: Form) -> Form | None:
     first, *others = d.transforms if hasattr(d, "transforms") else [d.bijector]
     if class_of(first) == ("distrax", "Block"):
         first = first.bijector
@@ -102,7 +102,7 @@ def _transformed(d: Any, form: Form) -> Form | None:
     return Independent(elements, form.ndims) if isinstance(form, Independent) else elements
 
 
-def _mixture(d: Any, weights: Form, components: Form) -> Form:
+def _mixture(d: LibraryObject, weights: Form, components: Form) -> Form:
     return Mixture(weights, components)
 
 
@@ -120,7 +120,7 @@ def _bernoulli(logits: str) -> Reader:
     )
 
 
-def _tfp_rate(d: Any) -> Array:
+def _tfp_rate(d: LibraryObject) -> Array:
     return jnp.exp(d.log_rate) if d.rate is None else d.rate
 
 
@@ -152,13 +152,13 @@ def _diagonal_matrix(diagonal: Array) -> Array:
     return jnp.vectorize(jnp.diag, signature="(d)->(d,d)")(diagonal)
 
 
-def _distrax_low_rank(d: Any) -> Form:
+def _distrax_low_rank(d: LibraryObject) -> Form:
     """The factor is diag + UVᵀ."""
     update = jnp.matmul(d.scale_u_matrix, d.scale_v_matrix.mT, precision="highest")
     return _by_factor(d.loc, _diagonal_matrix(d.scale_diag) + update)
 
 
-def _numpyro_low_rank(d: Any) -> Form:
+def _numpyro_low_rank(d: LibraryObject) -> Form:
     """The covariance WWᵀ + D has the factor [W, √D]."""
     blocks = [d.cov_factor, _diagonal_matrix(jnp.sqrt(d.cov_diag))]
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in blocks))
@@ -166,7 +166,7 @@ def _numpyro_low_rank(d: Any) -> Form:
     return _by_factor(d.loc, jnp.concatenate(blocks, -1))
 
 
-def _scipy_frozen(d: Any) -> Form | None:
+def _scipy_frozen(d: LibraryObject) -> Form | None:
     """SciPy shifts and scales every family, but a form such as `Gamma` has no shift."""
     names = [*(d.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
     given = {"loc": 0.0, "scale": 1.0, **dict(zip(names, d.args, strict=False)), **d.kwds}
@@ -201,7 +201,7 @@ def _scipy_frozen(d: Any) -> Form | None:
     return None
 
 
-def _scipy_gaussian(d: Any) -> Form:
+def _scipy_gaussian(d: LibraryObject) -> Form:
     if class_of(d.cov_object)[1] == "CovViaCholesky":
         return MultivariateNormal(d.mean, scale_tril=d.cov_object.colorize(np.eye(d.dim)).T)
     return MultivariateNormal(d.mean, covariance=d.cov)
@@ -291,7 +291,8 @@ _LIBRARIES: Mapping[str | None, Mapping[str, Reader]] = {
 }
 
 
-def library_form(distribution: Any) -> Any:
+@register_adapter(object)
+def library_form(distribution: LibraryObject) -> Any:
     """The form that stands for a library's object whose shapes are fresh, or `None`."""
     library, name = class_of(distribution)
     reader = _LIBRARIES.get(library, {}).get(name)

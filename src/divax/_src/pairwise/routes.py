@@ -1,29 +1,26 @@
 """The table of a measure between every row of one stack and every row of another."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from divax._src.adapters.registry import Distribution, as_form
 from divax._src.autodiff.poison import poison
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.weights import Counts, Probabilities
 from divax._src.core.closures import Program, trace
-from divax._src.core.debugging import needs_explaining, unexplained
+from divax._src.core.debugging import explain, unexplained
 from divax._src.core.form import Form, Numbers
 from divax._src.core.indexes import check_indexes
 from divax._src.core.precision import in_host_precision, needs_float64, read_once
-from divax._src.core.problems import is_concrete, not_advising
+from divax._src.core.problems import Problem, is_concrete, not_advising
 from divax._src.core.sharding import replicated
-from divax._src.families.adapters import Distribution, as_form
-from divax._src.measures.bhattacharyya import bhattacharyya_distance
 from divax._src.measures.distillation import distillation_loss
+from divax._src.measures.hellinger import bhattacharyya_distance
 from divax._src.measures.jeffreys import jeffreys_divergence
 from divax._src.measures.renyi import renyi_divergence
 from divax._src.measures.signals import generalized_kl_divergence, itakura_saito_divergence
@@ -33,18 +30,15 @@ from divax._src.pairwise.entries import (
     entries_of,
     first_tile,
     in_tiles,
-    plain,
     repaired,
-    widened,
+    widened_forms,
 )
-from divax._src.pairwise.fast_tables import ESTIMATES
+from divax._src.pairwise.fast_tables import FAST_TABLES
 
 _Measure = Callable[..., Array]
-# A divax measure, its arguments, and whether its table is to be transposed.
-_OwnCall = tuple[_Measure, Stacks, bool]
 # These close over nothing, so one compiled table serves every call.
 _OWN_MEASURES = (
-    *ESTIMATES,
+    *FAST_TABLES,
     renyi_divergence,
     jeffreys_divergence,
     bhattacharyya_distance,
@@ -62,8 +56,8 @@ def pairwise(
     """The table whose entry (i, j) is `measure(ps[i], qs[j])`.
 
     Memory is the table plus a block, in the gradient too. Cross-entropy, KL, JS, Hellinger, total
-    variation and χ² take a fast route, also behind a `functools.partial` or a lambda that only
-    passes its arguments on. They compute again just the entries that it would get wrong.
+    variation and χ² take a fast route, also behind a `functools.partial` that gives them
+    numbers. They compute again just the entries that it would get wrong.
 
     Args:
         measure: Any function of P and Q whose batch axes broadcast. A function of your own is
@@ -107,8 +101,7 @@ def _table(measure: _Measure, stacks: Stacks) -> Array:
     call = _unwrapped(measure, stacks)
     with unexplained():
         table, any_nan = _of_users_function(measure, stacks) if call is None else _of_own(*call)
-    if needs_explaining(any_nan):
-        _explain_invalid_rows(measure, stacks)
+    explain(any_nan, functools.partial(_explain_invalid_rows, measure, stacks))
     return table
 
 
@@ -136,27 +129,29 @@ def _stack(distributions: Distribution, name: str) -> Form:
     return form
 
 
-def _explain_invalid_rows(measure: _Measure, stacks: Stacks) -> None:
+def _explain_invalid_rows(measure: _Measure, stacks: Stacks) -> list[Problem]:
     """Lets the measure raise its own error, in calls where each side's rows keep their numbers."""
     rows, columns = (jnp.arange(form.batch_shape[0]) for form in stacks[:2])
     entries_of(measure, stacks, rows, columns[0])
     entries_of(measure, stacks, rows[0], columns)
+    return []
 
 
-def _unwrapped(measure: _Measure, stacks: Stacks) -> _OwnCall | None:
+def _unwrapped(measure: _Measure, stacks: Stacks) -> tuple[_Measure, Stacks] | None:
     """The call, if `measure` is divax's own or a `partial` that only gives it numbers."""
     p, q, keywords = stacks
     while type(measure) is functools.partial:
         partial: functools.partial[Array] = measure
         if partial.args or not partial.keywords.keys() <= _NUMBER_KEYWORDS:
             return None
-        measure, keywords = partial.func, partial.keywords | keywords
+        measure = partial.func
+        keywords = partial.keywords | keywords
     is_own = any(measure is own for own in _OWN_MEASURES)
-    return (measure, (p, q, keywords), False) if is_own else None
+    return (measure, (p, q, keywords)) if is_own else None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _of_own(measure: _Measure, stacks: Stacks) -> tuple[Array, Array]:
     entries = functools.partial(entries_of, measure)
     p: Any
     q: Any
@@ -164,17 +159,18 @@ def _of_own(measure: _Measure, stacks: Stacks, transposed: bool) -> tuple[Array,
     given = {name: x for name, x in keywords.items() if x is not None}
     dense = all(isinstance(form, Probabilities | Logits | Counts) for form in (p, q))
     plain_call = given.keys() <= {"base"} and jnp.ndim(given.get("base", 0)) == 0
-    if measure in ESTIMATES and dense and plain_call and 0 not in p.batch_shape + q.batch_shape:
+    if measure in FAST_TABLES and dense and plain_call and 0 not in p.batch_shape + q.batch_shape:
         first = jnp.zeros(1, jnp.int32)
         dtype = jax.eval_shape(entries, stacks, first, first).dtype  # Also checks the arguments.
-        (p, q), estimate = widened(read_once((p, q))), ESTIMATES[measure]
+        p, q = widened_forms(read_once((p, q)))
+        estimate = FAST_TABLES[measure]
         table = repaired(entries, (p, q, {}), *estimate(p, q, dtype))
         if "base" in given:
             base = jnp.asarray(given["base"], dtype)
             table /= log(poison(base, base > 1)) ** estimate.log_power
     else:
         table = in_tiles(entries, stacks)
-    return table.T if transposed else table, jnp.isnan(table).any()
+    return table, jnp.isnan(table).any()
 
 
 def _of_users_function(measure: _Measure, stacks: Stacks) -> tuple[Array, Array]:
@@ -186,50 +182,10 @@ def _of_users_function(measure: _Measure, stacks: Stacks) -> tuple[Array, Array]
             f"{i.shape} and {j.shape} it returned {jax.tree.map(jnp.shape, result)}. Reduce over "
             "the classes only, leave reduction= unset, and return one array."
         )
-    call = _recognised(program, closure, stacks)
-    return _of_program(program, closure, stacks) if call is None else _of_own(*call)
+    return _of_program(program, closure, stacks)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _of_program(program: Program, closure: list[Array], stacks: Stacks) -> tuple[Array, Array]:
     table = in_tiles(functools.partial(program, closure), stacks)
     return table, jnp.isnan(table).any()
-
-
-@dataclass(frozen=True)
-class _Spelling:
-    """A way to pass two arguments on to a divax measure."""
-
-    measure: _Measure
-    form: Callable[[Any], Any]
-    base: Any
-    swapped: bool
-
-    def arguments(self, p: Any, q: Any, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
-        p, q = map(self.form, (q, p) if self.swapped else (p, q))
-        return p, q, keywords if self.base is None else keywords | {"base": self.base}
-
-    def __call__(self, p: Any, q: Any, **keywords: Any) -> Array:
-        p, q, keywords = self.arguments(p, q, keywords)
-        return self.measure(p, q, **keywords)
-
-
-def _recognised(program: Program, closure: list[Any], stacks: Stacks) -> _OwnCall | None:
-    """The call with a fast route whose jaxpr is the same as the user's function's, if any is."""
-    p, q, keywords = stacks
-    arrays = isinstance(p, Probabilities) and isinstance(q, Probabilities)
-    forms: list[Callable[[Any], Any]] = [lambda x: x, *([Logits, Counts] if arrays else [])]
-    bases = [None, *program.numbers, *(x for x in closure if jnp.ndim(x) == 0)]
-    candidates = itertools.product(filter(program.ends_in, ESTIMATES), forms, bases, (False, True))
-    for spelling in itertools.starmap(_Spelling, candidates):
-        try:
-            other, used, _ = trace(
-                functools.partial(entries_of, spelling), stacks, *first_tile(stacks)
-            )
-        except (TypeError, ValueError):  # The user's function made these arguments fit.
-            continue
-        if other == program and all(map(operator.is_, used, closure)):
-            first, second, keywords = spelling.arguments(plain(p), plain(q), keywords)
-            own = as_form(first, "ps"), as_form(second, "qs"), keywords
-            return spelling.measure, own, spelling.swapped
-    return None

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec, get_abstract_mesh
 
-from divax._src.categorical.blockwise.arguments import Block
+from divax._src.blockwise.arguments import Block
 from divax._src.core.class_axis import ClassAxis
 from divax._src.core.closures import Program
 from divax._src.core.layout import Shared, is_marked
@@ -33,7 +33,8 @@ def on_row_shards(
     """`run(inputs, trace_loss)` on each shard of the rows. `block` is what the loss reads."""
     # Inside shard_map, JAX lets no function touch an array of the Explicit mesh outside. So what
     # the loss closes over goes in as an argument, and the loss is traced as if it were outside.
-    mesh, outside = get_abstract_mesh(), list[Array]()
+    mesh = get_abstract_mesh()
+    outside = list[Array]()
     if any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(block)):
         outside = _on_explicit_mesh(trace_loss(_unsharded(block, 1), 1)[1])
 
@@ -62,7 +63,7 @@ def _unsharded(block: Block, size: int) -> Block:
 
 
 def _on_explicit_mesh(closure: Sequence[Array]) -> list[Array]:
-    """Those of these arrays that belong to an Explicit mesh."""
+    """The arrays that belong to an Explicit mesh."""
     for x in closure:
         if any(jax.typeof(x).sharding.spec):
             raise ValueError(

@@ -33,15 +33,17 @@ _DISTRAX_EVENT_RANKS = {
     "_scale_v_matrix": 2,
     "_total_count": 0,
 }
+# A distribution of distrax, numpyro, TFP or SciPy, which divax cannot import to name its type.
+LibraryObject = Any
 
 
-def library_of(definition: Any) -> str | None:
+def library_of(definition: object) -> str | None:
     """The library that defines a class or a method."""
     module = getattr(definition, "__module__", None) or ""
     return next((name for start, name in _PACKAGES.items() if module.startswith(start)), None)
 
 
-def class_of(x: Any) -> tuple[str | None, str]:
+def class_of(x: object) -> tuple[str | None, str]:
     """The library of an object's class, and that class's name."""
     kind = type(x)
     maker = getattr(vars(kind).get("sample"), "__module__", "")
@@ -51,12 +53,12 @@ def class_of(x: Any) -> tuple[str | None, str]:
     return library_of(kind), kind.__qualname__.removeprefix("_")
 
 
-def refreshed(d: Any) -> Any:
+def refreshed(d: LibraryObject) -> LibraryObject:
     """A copy of a distribution, and of those inside it, with the batch shapes of their arrays."""
     libraries = {library_of(base) for base in type(d).__mro__}
     if "tfp" in libraries or not libraries & {"distrax", "numpyro"}:
         return d
-    parts: list[tuple[Any, Any]] = []
+    parts: list[tuple[LibraryObject, LibraryObject]] = []
 
     def part(x: Any) -> Any:
         if not hasattr(x, "log_prob"):
@@ -73,7 +75,7 @@ def refreshed(d: Any) -> Any:
     return _of_numpyro(fresh, parts) if "numpyro" in libraries else _of_distrax(fresh)
 
 
-def _of_distrax(d: Any) -> Any:
+def _of_distrax(d: LibraryObject) -> LibraryObject:
     arrays = {name: x for name, x in vars(d).items() if isinstance(x, jax.Array | np.ndarray)}
     if hasattr(d, "bijector") and "_loc" not in arrays:
         d._batch_shape = None  # A Transformed works it out again.
@@ -88,12 +90,14 @@ def _of_distrax(d: Any) -> Any:
         for name, x in arrays.items():
             arrays[name] = x[(*[slice(None)] * added, *[None] * (rank - ranks[name]))]
             ranks[name] = rank
-    vars(d).update(arrays)
+    d.__dict__.update(arrays)
     d._batch_shape = jnp.broadcast_shapes(*(x.shape[: ranks[n]] for n, x in arrays.items()))
     return d
 
 
-def _of_numpyro(d: Any, parts: list[tuple[Any, Any]]) -> Any:
+def _of_numpyro(
+    d: LibraryObject, parts: list[tuple[LibraryObject, LibraryObject]]
+) -> LibraryObject:
     """`parts` pairs each distribution inside `d` with its refreshed copy."""
     stored = tuple(d.batch_shape)
     if parts and all(old.batch_shape == new.batch_shape for old, new in parts):
@@ -104,14 +108,14 @@ def _of_numpyro(d: Any, parts: list[tuple[Any, Any]]) -> Any:
     for old, new in parts:
         inner = len(old.batch_shape) - len(stored)  # Its axes that are an event of `d`.
         if inner < 0:  # It is shared by some of the rows, as a mixture's weights may be.
-            vars(new).update(vars(_with_axes_of_one(old, new, -inner)))
+            new.__dict__.update(vars(_with_axes_of_one(old, new, -inner)))
         elif old.batch_shape[: len(stored)] == stored:
             shapes.append(new.batch_shape[: len(new.batch_shape) - inner])
     d._batch_shape = jnp.broadcast_shapes(*shapes) if shapes else stored
     return d
 
 
-def _parameter_batches(d: Any) -> list[Shape]:
+def _parameter_batches(d: LibraryObject) -> list[Shape]:
     batches = []
     for name, constraint in d.arg_constraints.items():
         try:
@@ -124,7 +128,7 @@ def _parameter_batches(d: Any) -> list[Shape]:
     return batches
 
 
-def _with_axes_of_one(old: Any, new: Any, count: int) -> Any:
+def _with_axes_of_one(old: LibraryObject, new: LibraryObject, count: int) -> LibraryObject:
     """`new`, with `count` axes of length 1 behind the leading ones that it has and `old` lacks."""
     added = len(new.batch_shape) - len(old.batch_shape)
     if added <= 0:
@@ -132,7 +136,7 @@ def _with_axes_of_one(old: Any, new: Any, count: int) -> Any:
     return refreshed(jax.tree.map(lambda x: jnp.expand_dims(x, range(added, added + count)), old))
 
 
-def _expanded_again(d: Any, old: Any, new: Any) -> Any:
+def _expanded_again(d: LibraryObject, old: LibraryObject, new: LibraryObject) -> LibraryObject:
     """An `expand` of numpyro puts axes in front of its base's, and stretches those of length 1."""
     count = len(d.batch_shape) - len(old.batch_shape)
     added = max(len(new.batch_shape) - len(old.batch_shape), 0)

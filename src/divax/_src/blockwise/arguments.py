@@ -14,6 +14,7 @@ from divax._src.categorical.linear import BLOCK_ELEMENTS, LinearLogits
 from divax._src.core.class_axis import AxisName
 from divax._src.core.form import Form, real_array
 from divax._src.core.layout import Features, Shape, Shared, broadcast_shapes, with_rank
+from divax._src.core.sharding import whole_rows
 
 Block = Sequence[Features | Shared]
 Rebuild = Callable[[Block, int], Any]
@@ -27,14 +28,14 @@ class _ByRow:
     rank: int
 
 
-def _is_form(node: Any) -> bool:
+def _is_form(node: object) -> bool:
     return isinstance(node, Form)
 
 
 def as_arrays(arguments: Sequence[Any]) -> list[Any]:
     """Pytrees of forms and arrays. A list of numbers is one array."""
 
-    def is_leaf(node: Any) -> bool:
+    def is_leaf(node: object) -> bool:
         is_list = isinstance(node, list) and not any(map(_is_form, jax.tree.leaves(node, _is_form)))
         return is_list or _is_form(node)
 
@@ -87,7 +88,9 @@ class FlatArguments:
     def _flat(self, leaf: Any) -> Features | Shared:
         if not isinstance(leaf, _ByRow):
             return Shared(leaf)
-        x, rank = leaf.array, leaf.rank
+        rank = leaf.rank
+        # A split axis cannot be merged into the one before it.
+        x = whole_rows(leaf.array) if leaf.array.ndim > rank + 1 else leaf.array
         flat = x.reshape(*x.shape[:rank], math.prod(x.shape[rank:]))
         return Features(with_rank(flat, len(self.batch) + 1))
 

@@ -1,11 +1,11 @@
-"""Reads whatever a user passes as a distribution."""
+"""Finds the form of an argument, with the adapter for its class if it has one."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from divax._src.adapters.library_objects import class_of, refreshed
 from divax._src.categorical.weights import Probabilities
 from divax._src.core.form import Form, real_array
-from divax._src.families.library_objects import class_of, refreshed
 
 # A form, an array of probabilities, or an object that has an adapter.
 Distribution = Any
@@ -36,7 +36,7 @@ def register_adapter(kind: type) -> Callable[[Adapter], Adapter]:
     return register
 
 
-def is_distribution(x: Any) -> bool:
+def is_distribution(x: object) -> bool:
     """Whether `x` is SciPy's, or by its module has a `log_prob` that takes JAX arrays."""
     module = type(x).__module__
     if module.startswith("scipy.stats."):
@@ -52,9 +52,7 @@ def adapted(distribution: Distribution) -> Any:
         return adapter(distribution)
     if isinstance(distribution, Form) or not is_distribution(distribution):
         return distribution
-    from divax._src.families.libraries import library_form  # That needs every form.
-
-    form = library_form(refreshed(distribution))
+    form = _ADAPTERS[object](refreshed(distribution))  # `libraries` has registered it.
     return distribution if form is None else form
 
 
@@ -65,7 +63,14 @@ def as_form(distribution: Distribution, name: str) -> Form:
         return x
     if is_distribution(x):
         raise no_form_error(x, name)
-    return Probabilities(real_array(x, name))
+    form = Probabilities(real_array(x, name))
+    form._note_indexes(x=x)
+    return form
+
+
+def as_forms(**distributions: Distribution) -> dict[str, Any]:
+    """The forms of a measure's arguments, with options that can change without recompiling."""
+    return {name: as_form(x, name).with_traced_options() for name, x in distributions.items()}
 
 
 def no_form_error(distribution: Any, name: str) -> TypeError:
@@ -80,6 +85,6 @@ def no_form_error(distribution: Any, name: str) -> TypeError:
     kind = type(distribution)
     return TypeError(
         f"{name} is {kind.__module__.partition('.')[0]}'s {kind.__name__}, for which divax has no "
-        "form. monte_carlo_kl and monte_carlo_entropy take it as it is. If it is the same "
-        "distribution as some form, say so with divax.extend.register_adapter."
+        "form. monte_carlo_kl and monte_carlo_entropy take it as it is, though not in a tuple. If "
+        "it is the same distribution as some form, say so with divax.extend.register_adapter."
     )

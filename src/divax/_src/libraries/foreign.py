@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from divax._src.adapters.library_objects import LibraryObject, class_of, library_of, refreshed
+from divax._src.adapters.registry import no_form_error
+from divax._src.autodiff.slopes import without_gradient
 from divax._src.core.layout import Shape
 from divax._src.core.problems import any_of
-from divax._src.families.adapters import no_form_error
-from divax._src.families.foreign_gradients import components_of, inner_of, known_about
-from divax._src.families.libraries import library_form
-from divax._src.families.library_objects import class_of, library_of, refreshed
+from divax._src.libraries.forms import library_form
+from divax._src.libraries.gradients import components_of, inner_of, known_about
 
 Gradient = Literal["path", "score"] | None
 
@@ -38,7 +39,7 @@ class Foreign:
         gradient: What the user says is valid. It counts only where divax does not know.
     """
 
-    def __init__(self, distribution: Any, gradient: Gradient) -> None:
+    def __init__(self, distribution: LibraryObject, gradient: Gradient) -> None:
         if class_of(distribution)[0] == "scipy":
             raise no_form_error(distribution, "An argument")
         self.distribution = refreshed(distribution)
@@ -98,20 +99,10 @@ class Foreign:
         return x, jax.vmap(self.log_prob)(x) if log_prob is None else log_prob
 
     def _refusing(self, message: str, tree: Any) -> Any:
-        return _without_gradient(message.format(type(self.distribution).__name__), tree)
+        return without_gradient(tree, message.format(type(self.distribution).__name__))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_gradient(message: str, tree: Any) -> Any:
-    return tree
-
-
-@_without_gradient.defjvp
-def _refuse(message: str, *_: Any) -> Any:
-    raise TypeError(message)
-
-
-def _sample(d: Any, key: Array, shape: Shape) -> Any:
+def _sample(d: LibraryObject, key: Array, shape: Shape) -> Any:
     if not hasattr(d, "sample"):
         raise TypeError(f"p is sampled, so {type(d).__name__} needs a method sample(key, shape).")
     if "seed" in inspect.signature(d.sample).parameters:  # distrax and TFP.
@@ -119,7 +110,7 @@ def _sample(d: Any, key: Array, shape: Shape) -> Any:
     return d.sample(key, shape)
 
 
-def _drawn_with_density(d: Any, key: Array, shape: Shape) -> tuple[Any, Array] | None:
+def _drawn_with_density(d: LibraryObject, key: Array, shape: Shape) -> tuple[Any, Array] | None:
     """The library's own way, which inverts no bijector: that may be slow, or have saturated."""
     if library_of(type(d)) == "tfp":
         return d.experimental_sample_and_log_prob(shape, seed=key)
@@ -129,7 +120,7 @@ def _drawn_with_density(d: Any, key: Array, shape: Shape) -> tuple[Any, Array] |
     return None
 
 
-def _log_density(d: Any, x: Any) -> Array:
+def _log_density(d: LibraryObject, x: Any) -> Array:
     """`d.log_prob(x)`, but `-inf` off the support, where the libraries' formulas run on.
 
     A composite is scored part by part, so that each part is cut off at its own edges.
@@ -162,7 +153,7 @@ def _log_density(d: Any, x: Any) -> Array:
     return jnp.where(_is_outside(d, lax.stop_gradient(x)), -jnp.inf, value)
 
 
-def _of_mixture(d: Any, x: Array) -> Array:
+def _of_mixture(d: LibraryObject, x: Array) -> Array:
     components = components_of(d)
     if class_of(d)[1] == "MixtureSameFamily":
         logs = _log_density(components[0], jnp.expand_dims(x, -1 - len(d.event_shape)))
@@ -180,7 +171,7 @@ def _of_mixture(d: Any, x: Array) -> Array:
     return jax.nn.logsumexp(logs, -1, b=weights)
 
 
-def _is_outside(d: Any, x: Any) -> Array | bool:
+def _is_outside(d: LibraryObject, x: Any) -> Array | bool:
     """Which rows of `x` lie off the support that numpyro or TFP states for `d`."""
     if hasattr(d, "has_rsample"):
         outside = hasattr(d.support, "event_dim") and ~d.support(x)

@@ -6,11 +6,11 @@ edge of the support move. Neither sees what crosses a jump in the density. Anyth
 known here counts as invalid, because a biased gradient trains without any sign of trouble.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from divax._src.families.library_objects import class_of, library_of
+from divax._src.adapters.library_objects import LibraryObject, class_of, library_of
 
 
 class Known(NamedTuple):
@@ -44,14 +44,15 @@ _BIJECTORS_WITHOUT_PARAMETERS = {
 }
 
 
-def known_about(d: Any) -> Known:
+def known_about(d: LibraryObject) -> Known:
     """What is known of a distribution, from its class and from the distributions inside it."""
     library, name = class_of(d)
     if library is None and hasattr(d, "reparameterized"):
         return Known(path=bool(d.reparameterized))
     if library is None and hasattr(d, "_sample_n") and library_of(d.sample) == "distrax":
         # A subclass that keeps distrax's sampler draws as its base does.
-        library, name = library_of(d._sample_n), d._sample_n.__qualname__.partition(".")[0]
+        library = library_of(d._sample_n)
+        name = d._sample_n.__qualname__.partition(".")[0]
     elif library == "distrax":
         name = d._sample_n.__qualname__.partition(".")[0]
 
@@ -78,12 +79,12 @@ def known_about(d: Any) -> Known:
     return Known()
 
 
-def inner_of(d: Any) -> Any:
+def inner_of(d: LibraryObject) -> LibraryObject:
     """The one distribution that `d` wraps."""
     return d.base_dist if hasattr(d, "base_dist") else d.distribution
 
 
-def components_of(d: Any) -> list[Any]:
+def components_of(d: LibraryObject) -> list[LibraryObject]:
     """The distributions of a mixture. Where they are of one family, one object holds them all."""
     library, name = class_of(d)
     if name == "MixtureSameFamily":
@@ -93,14 +94,14 @@ def components_of(d: Any) -> list[Any]:
     return list(getattr(d, "component_distributions" if library == "numpyro" else "components", []))
 
 
-def _joint_parts(d: Any) -> list[Any]:
+def _joint_parts(d: LibraryObject) -> list[LibraryObject]:
     # A part of TFP's may be a function of the earlier parts' samples.
     is_sampled = hasattr(d, "sample_distributions")
     parts = d.sample_distributions(seed=jax.random.key(0))[0] if is_sampled else d.distributions
     return jax.tree.leaves(parts, is_leaf=lambda x: hasattr(x, "log_prob"))
 
 
-def _of_mixture(components: list[Any]) -> Known:
+def _of_mixture(components: list[LibraryObject]) -> Known:
     """Choosing a component has no path. The density jumps at an edge that they do not all share."""
     known = [known_about(x) for x in components]
     fixed = bool(known) and all(x.score for x in known)
@@ -109,14 +110,14 @@ def _of_mixture(components: list[Any]) -> Known:
     return Known(score=fixed, jumps=not shared or any(x.jumps for x in known))
 
 
-def _keeps_its_image(d: Any) -> bool:
+def _keeps_its_image(d: LibraryObject) -> bool:
     """Whether no parameter of a transformed distribution's bijectors can move its support."""
     bijectors = d.transforms if hasattr(d, "transforms") else [d.bijector]
     classes = [class_of(x.bijector if class_of(x)[1] == "Block" else x) for x in bijectors]
     return all(library and name in _BIJECTORS_WITHOUT_PARAMETERS for library, name in classes)
 
 
-def _has_fixed_tfp_support(d: Any) -> bool:
+def _has_fixed_tfp_support(d: LibraryObject) -> bool:
     """TFP gives a bijector from the real line onto the support, or `None` if that is discrete."""
     try:
         return not jax.tree.leaves(d.experimental_default_event_space_bijector())

@@ -1,0 +1,1 @@
+"""Reads whatever a user passes as a distribution."""

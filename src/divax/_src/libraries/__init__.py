@@ -1,0 +1,1 @@
+"""Distributions of distrax, numpyro, TFP and SciPy: as forms if they can be, or as they are."""
