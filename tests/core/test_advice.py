@@ -1,5 +1,6 @@
 """Each error names a remedy, and following it gives the right number."""
 
+import copy
 import math
 
 import jax
@@ -302,6 +303,7 @@ def test_pandas_indexes_must_agree():
         lambda: H(dx.Normal(a, b)),
         lambda: H(L(a, where=b // 4)),
         lambda: dx.sampled_kl(-a, -b),
+        lambda: CE(copy.copy(dx.Counts(a)), dx.Counts(b)),
         lambda: dx.compare(a / 5, b / 5),
         lambda: CE(a / 5, a / 5, class_weights=b),
         lambda: dx.Normal(a, 1.0).log_prob(b),

@@ -62,6 +62,26 @@ def test_a_form_is_frozen_and_can_be_copied(name):
         assert jax.tree.all(jax.tree.map(np.array_equal, twin, form))
 
 
+def test_a_key_gives_the_same_samples_from_numpy():
+    key = jax.random.PRNGKey(0)
+    expected = 0.1 + jax.random.normal(key)
+    assert_allclose(dx.Normal(0.1, 1.0).sample(np.asarray(key)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda form: dx.generalized_kl_divergence(form, X),
+        lambda form: dx.knn_entropy(form),
+        lambda form: dx.entropy(form, mask=form),
+        lambda form: dx.cross_entropy(form, form, class_weights=form),
+    ],
+)
+def test_a_form_is_refused_where_an_array_belongs(call):
+    with pytest.raises(TypeError, match="must be an array of numbers, not Counts"):
+        call(dx.Counts(X))
+
+
 def test_dir_lists_what_users_may_call():
     public = {name for name in dir(dx.Logits(X)) if not name.startswith("_")}
     assert {"x", "temperature", "probs", "log_prob", "sample", "batch_shape"} <= public

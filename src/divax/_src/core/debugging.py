@@ -51,9 +51,9 @@ def explain_nans() -> contextlib.AbstractContextManager[None]:
     """Inside this block, invalid values raise under `jit` too, once the block ends.
 
     The error is the one that a call outside `jit` would raise, with the line of the call. It also
-    says which argument, if any, had a NaN already. Compiled functions are compiled again, with
-    checks that are slow, so wrap just the step that fails. A NaN that your code later discards, as
-    a line search does, counts too.
+    says which argument, if any, had a NaN already. A call outside `jit` still raises at once.
+    Compiled functions are compiled again, with checks that are slow, so wrap just the step that
+    fails. A NaN that your code later discards, as a line search does, counts too.
 
     Examples:
         >>> step = jax.jit(lambda y, z: dx.cross_entropy(dx.Labels(y), dx.Logits(z)).mean())

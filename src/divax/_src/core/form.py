@@ -150,9 +150,12 @@ class Form:
 
     __delattr__ = __setattr__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        keyed, structure = self._flatten()
-        return self._unflatten, (structure, [value for _, value in keyed])
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_static": self._static, "_indexes": self._indexes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = {name: x for name, x in state.items() if name not in Form.__slots__}
+        self._set_fields(fields, state["_static"])._indexes.update(state.get("_indexes", {}))
 
     def __repr__(self) -> str:
         fields = (f"{name}={x!r}" for name, x in vars(self).items())

@@ -79,10 +79,21 @@ class Measure(ABC):
         return checked(
             functools.partial(self._compute, static),
             functools.partial(self.problems, static),
-            _converted(inputs),
-            _converted(numbers),
+            self._converted(inputs),
+            {name: real_array(x, name) for name, x in numbers.items()},
             is_local=keywords.is_local,
         )
+
+    def _converted(self, inputs: Inputs) -> Inputs:
+        """JAX would sort a plain dict, and P must come first."""
+        return OrderedDict(
+            (name, x if isinstance(x, Form) and self.takes_form(name) else real_array(x, name))
+            for name, x in inputs.items()
+        )
+
+    def takes_form(self, name: str) -> bool:
+        """Whether this input may be a form, and not only an array."""
+        return True
 
     def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         """Raises if pandas objects among the arguments would be paired differently by label."""
@@ -143,13 +154,6 @@ class Measure(ABC):
 def forget_compiled_measures() -> None:
     """For when a measure has gained a formula that it would have chosen."""
     Measure._compute.clear_cache()  # type: ignore[attr-defined]
-
-
-def _converted(arguments: Inputs) -> Inputs:
-    """JAX would sort a plain dict, and P must come first."""
-    return OrderedDict(
-        (name, x if isinstance(x, Form) else real_array(x, name)) for name, x in arguments.items()
-    )
 
 
 def _in_kept(rows: Array, keep: Array | None) -> Array:

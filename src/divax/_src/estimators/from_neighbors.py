@@ -141,6 +141,9 @@ class _Estimator(Measure):
     paired_axis: int
     k: int
 
+    def takes_form(self, name: str) -> bool:
+        return False
+
     def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         indexes = [indexes_of(arguments.get(name), name)[self.paired_axis :] for name in "xy"]
         if all(indexes):

@@ -194,7 +194,9 @@ class Family(Form):
             >>> dx.Normal(jnp.zeros(3), 1.0).sample(jax.random.key(0), (5,)).shape
             (5, 3)
         """
-        return checked(partial(_sample, shape=as_shape(shape)), _value_problems, self, key)
+        return checked(
+            partial(_sample, shape=as_shape(shape)), _value_problems, self, _on_device(key)
+        )
 
     def sample_and_log_prob(
         self, key: Array, shape: int | Sequence[int] = ()
@@ -215,7 +217,7 @@ class Family(Form):
             1.0 -37
         """
         draw = partial(_sample_and_log_prob, shape=as_shape(shape))
-        return checked(draw, _value_problems, self, key)
+        return checked(draw, _value_problems, self, _on_device(key))
 
     def mode(self) -> Array:
         """The likeliest value of each row, of shape `batch_shape + event_shape`.
@@ -229,7 +231,7 @@ class Family(Form):
         return checked(_mode, _value_problems, self)
 
     def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
-        return checked(partial(_draw, shape=shape), _problems, self, key)
+        return checked(partial(_draw, shape=shape), _problems, self, _on_device(key))
 
     def _score_points(self, point: Point) -> Array:
         return checked(_score, _problems, self, point)
@@ -327,6 +329,11 @@ def family_layout(forms: Mapping[str, Family]) -> Layout:
             for parameter, x in form.parameters.items()
         }
     )
+
+
+def _on_device(key: Array) -> Array:
+    """A key in NumPy would let `checked` turn x64 on, and then it would give other samples."""
+    return jnp.asarray(key)
 
 
 def _problems(form: Family, *_: object) -> Iterator[Problem]:

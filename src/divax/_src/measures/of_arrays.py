@@ -28,6 +28,9 @@ class ArrayMeasure(Measure):
     formula: Callable[..., Array]
     constraints: Mapping[str, Constraint]
 
+    def takes_form(self, name: str) -> bool:
+        return False
+
     def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         ranks = {name: constraint.event_rank for name, constraint in self.constraints.items()}
         check_indexes(arguments, keywords.axis, event_ranks=ranks)

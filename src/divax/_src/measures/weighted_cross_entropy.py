@@ -98,6 +98,9 @@ def _check(wrong_weight: Array, **_: Array) -> Iterator[Problem]:
 
 
 class _Weighted(DistributionMeasure):
+    def takes_form(self, name: str) -> bool:
+        return name != "class_weights"
+
     def check_indexes(self, arguments: Inputs, keywords: Keywords) -> None:
         check_indexes(arguments, keywords.axis, event_ranks={"class_weights": 1})
 
