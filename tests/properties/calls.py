@@ -127,7 +127,8 @@ class Call:
         both = {side: x / x.sum(-1, keepdims=True) for side, x in weights.items()}
         for side in sides:
             if (share := arrays.get(f"{side}.smoothing")) is not None:
-                skips = side == "p" and "q" in both and "logits" in self.kinds["q"].traits
+                of_logits = bool({"logits", "mixed"} & {*self.kinds["q"].traits.split()})
+                skips = side == "p" and "q" in both and of_logits
                 reached = (both["q"] > 0) | (both["p"] > 0) if skips else np.ones(self.classes)
                 even = reached / np.longdouble(reached.sum(-1, keepdims=True))
                 both[side] = both[side] + share[..., None] * (even - both[side])
@@ -149,7 +150,8 @@ class Call:
         values = np.broadcast_to(values, self.batch)
         values = values.sum(-1) if self.rows != self.batch else values
         weights = np.ones(self.rows) * arrays.get("mask", 1) * arrays.get("row_weights", 1)
-        for side in "p" if "alone" in self.measure.traits else "pq":
+        reads_q = "alone" not in self.measure.traits or self.choices["transform"] == "blockwise"
+        for side in "pq" if reads_q else "p":
             if "smoothed" in self.kinds[side].traits:
                 weights = weights * (arrays[f"{side}.y"] >= 0)
         values = np.where(weights != 0, values, 0) * weights
@@ -349,6 +351,11 @@ class Call:
         if transform == "jvp":
             slopes = np.ravel([self._slope({name: x}, None) for name, x in along.items()])
             tolerance = 100 * precision * (abs(slopes).sum() + size) + 1e-7
+            if (
+                self.choices["reduction"] != "none"
+            ):  # It comes from a gradient in the input's dtype.
+                roundings = [float(jnp.finfo(self.arrays[name].dtype).eps) for name in along]
+                tolerance += abs(slopes) @ roundings
             assert abs(derivative - slopes.sum()) <= tolerance, (derivative, slopes)
             return
         second = along if transform == "hessian" else None

@@ -33,6 +33,15 @@ def test_whole_calls(start):
         calls.check_call(choices, seed)
 
 
+@pytest.mark.slow
+def test_a_mask_that_is_whole_beside_families_that_are_split():
+    choices = {name: next(iter(options)) for name, options in CHOICES.items()} | {
+        **{"measure": "renyi_divergence", "p": "Normal", "q": "Normal", "rows": "few"},
+        **{"row_weights": "list", "mesh": "Explicit rows", "transform": "jit"},
+    }
+    calls.check_call(choices, seed=0)
+
+
 def test_the_formulas_use_every_operation_of_the_kernel():
     assert {*tracing._DIRECT, *tracing._SHIFTS, *expansions.PRIMITIVES} <= {*formulas.OPERATIONS}
     assert {*formulas.DTYPES, *formulas.WIDE_DTYPES} == tracing._DTYPES

@@ -170,7 +170,7 @@ def _unrounded(x: Matrix, other: Matrix, stream: int) -> Matrix:
     is_grid = (count(is_new) >= 30) & (share(_even_gaps(columns), is_new) > 0.3)
     is_rounded = is_grid & (share(columns.copies > 1, xp.ones_like(is_new)) > _DISCRETE_SHARE)
     finer = Sorted.of(other)
-    is_finer = (count(finer.gap > 0) > 0.9 * other.shape[1]) & (
+    is_finer = (count(finer.gap > 0) > 9 * other.shape[1] // 10) & (
         share(_even_gaps(finer), finer.gap > 0) < 0.1
     )
     step = xp.minimum(*columns.gaps_around(columns.first, columns.last))

@@ -194,9 +194,8 @@ class Family(Form):
             >>> dx.Normal(jnp.zeros(3), 1.0).sample(jax.random.key(0), (5,)).shape
             (5, 3)
         """
-        return checked(
-            partial(_sample, shape=as_shape(shape)), _value_problems, self, _on_device(key)
-        )
+        draw = partial(_sample, shape=as_shape(shape))
+        return checked(draw, _value_problems, self, _on_device(key))
 
     def sample_and_log_prob(
         self, key: Array, shape: int | Sequence[int] = ()

@@ -16,6 +16,7 @@ from divax._src.core.layout import Layout, Shared, is_marked, with_rank
 from divax._src.core.measure import Batch
 from divax._src.core.problems import Problem, any_of
 from divax._src.core.reduction import Reducer, kept_by_all
+from divax._src.core.sharding import split_alike
 from divax._src.families.base import Family, family_layout, nan_if_invalid
 from divax._src.families.product import (
     Independent,
@@ -65,6 +66,7 @@ class FamilyBatch(Batch):
         forms = [form.arranged(self.layout, reducer.keep) for form in self.forms.values()]
         formula = functools.partial(_values, self.formulas)
         batch = self.layout.batch
+        _, reducer = split_alike((forms, reducer), len(batch))
         return closed_form_values(formula, forms, batch, reducer.masked(), self.kernel, self.summed)
 
 
