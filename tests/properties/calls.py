@@ -351,9 +351,7 @@ class Call:
         if transform == "jvp":
             slopes = np.ravel([self._slope({name: x}, None) for name, x in along.items()])
             tolerance = 100 * precision * (abs(slopes).sum() + size) + 1e-7
-            if (
-                self.choices["reduction"] != "none"
-            ):  # It comes from a gradient in the input's dtype.
+            if self.choices["reduction"] != "none":  # It comes from a rounded gradient.
                 roundings = [float(jnp.finfo(self.arrays[name].dtype).eps) for name in along]
                 tolerance += abs(slopes) @ roundings
             assert abs(derivative - slopes.sum()) <= tolerance, (derivative, slopes)

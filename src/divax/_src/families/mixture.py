@@ -12,20 +12,23 @@ from jax import Array, lax
 
 from divax._src.adapters.registry import Distribution, as_form
 from divax._src.autodiff.poison import poison_computed
+from divax._src.autodiff.slopes import with_value
 from divax._src.backends.operation import fused
 from divax._src.categorical.base import Categorical
 from divax._src.categorical.ensemble import Ensemble
 from divax._src.categorical.logits import Logits
 from divax._src.categorical.pairing import layout_of, log_probabilities
+from divax._src.core.class_axis import ClassAxis
 from divax._src.core.form import Form, Numbers, real_array, working_dtype
 from divax._src.core.host import is_host
 from divax._src.core.indexes import check_indexes
 from divax._src.core.layout import Shape, as_shape, broadcast_samples, with_rank
-from divax._src.core.precision import read_once, stop_gradient
-from divax._src.core.sharding import replicated
+from divax._src.core.precision import as_int32, read_once, stop_gradient
+from divax._src.core.sharding import pick, replicated
 from divax._src.families.points import Point, Points, draw, log_prob_from, score
 from divax._src.families.product import Product
 from divax._src.numerics.logarithms import log, log1p
+from divax._src.numerics.series import finite_exp
 
 
 class Mixture(Form):
@@ -198,14 +201,31 @@ class CategoricalMixture(Mixture, Ensemble):
     mode = Ensemble.mode
 
     def log_prob(self, x: Numbers) -> Array:
-        """The log-probability of the classes `x`. `Bernoulli` members also take a soft label."""
-        is_soft = self.is_binary and jnp.issubdtype(real_array(x, "x").dtype, jnp.floating)
-        # The ensemble's sum keeps the slope of a member's probability of 0.
-        return (Mixture if is_soft else Ensemble).log_prob(self, x)
+        """The log-probability of the classes `x`, which broadcast against the rows."""
+        value = Mixture.log_prob(self, x)
+        if self.components.has_logits:
+            return value
+        return _with_slopes_at_zeros(self.with_traced_options(), real_array(x, "x"), value)
 
     def _draw_points(self, key: Array, shape: Shape) -> tuple[Point, Array]:
         x, log_prob = self.sample_and_log_prob(key, shape)
         return Point(x), log_prob
+
+
+@jax.jit
+def _with_slopes_at_zeros(mixture: CategoricalMixture, x: Array, log_prob: Array) -> Array:
+    """log Σ w p has the slope w / Σ w p in a member's p of 0, which log p cannot carry."""
+    members = mixture.components._probabilities()
+    weights = lax.stop_gradient(mixture.weights._probabilities())[..., None]
+    rank = log_prob.ndim + 2
+    zeros = with_rank(jnp.where(members == 0, members, 0), rank)
+    zeros = (with_rank(weights, rank).astype(zeros.dtype) * zeros).sum(-2)
+    classes = zeros.shape[-1]
+    index = with_rank(as_int32(x).clip(0, classes - 1), log_prob.ndim)[..., None]
+    added = pick(zeros, index, ClassAxis(classes))[..., 0].astype(log_prob.dtype)
+    is_class = jnp.isfinite(log_prob) & with_rank(x == jnp.round(x), log_prob.ndim)
+    inverse = jnp.where(is_class, finite_exp(-lax.stop_gradient(log_prob)), 0)
+    return log_prob + with_value(0.0, added * inverse)
 
 
 @jax.jit

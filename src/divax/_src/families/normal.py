@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -169,7 +170,9 @@ class Gaussian(Family):
         return self._standard_score(self.over_sigma(point.anchor - self.loc) + noise)
 
     def _draw(self, key: Array, shape: Shape) -> tuple[Point, Array]:
-        z = standard_normal(key, shape, self.loc.dtype)
+        # With no function to apply, XLA on CPU is faster if it need not store the noise.
+        normal = jax.random.normal if self._image is Chart.LINE else standard_normal
+        z = normal(key, shape, self.loc.dtype)
         if self.scale is None:
             return Point(self.loc, z, self.log_sigma, self._image), self._standard_score(z)
         scores = -z * (z / 2) - _log_once(self.scale) - math.log(_ROOT_2_PI)
