@@ -83,9 +83,13 @@ def _entrants(case: Case, inputs: list[Any], mode: str, peers: Sequence[str]) ->
     return entrants
 
 
-def _have_the_same_moments(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether the means, and the mean squares, are within 5 standard errors."""
-    changes = [np.float64(first) ** n - np.float64(second) ** n for n in (1, 2)]
+def _have_the_same_moments(first: np.ndarray, second: np.ndarray, mode: str) -> bool:
+    """Whether the means, and for values the mean squares, are within 5 standard errors.
+
+    Two unbiased gradients of one sample's distribution need not have the same variance.
+    """
+    orders = (1, 2) if mode == "value" else (1,)
+    changes = [np.float64(first) ** n - np.float64(second) ** n for n in orders]
     return all(abs(x.mean()) <= 5 * x.std() / math.sqrt(x.size) for x in changes)
 
 
@@ -101,7 +105,7 @@ def _check_agreement(case: Case, mode: str, entrants: dict[str, Entrant]) -> Non
     for name in entrants.keys() - {"textbook", "torch.compile" if mode == "gradient" else ""}:
         actual = result(name)
         close = np.linalg.norm(actual - expected) < AGREEMENT * np.linalg.norm(expected)
-        close = _have_the_same_moments(actual, expected) if case.random else close
+        close = _have_the_same_moments(actual, expected, mode) if case.random else close
         if actual.shape != expected.shape or not close:
             raise AssertionError(f"{case.title}: the {mode} of {name} is not the textbook line's.")
 

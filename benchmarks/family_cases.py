@@ -282,6 +282,8 @@ def _elementwise() -> Iterator[Case]:
     for family in _families():
         yield from _of_family(family)
     normals = (_all(_real, _near_one),) * 2
+    # Among a million pairs some are nearly equal, and there the line's root has a wrong gradient.
+    apart = _all(_narrow, _near_one), _all(lambda *x: 3 + _narrow(*x), _near_one)
 
     def squared(p: Row, q: Row) -> Array:
         return 1 - jnp.exp(-_normal_renyi(p, q, 0.5) / 2)
@@ -289,7 +291,7 @@ def _elementwise() -> Iterator[Case]:
     for measure, line, draws in (
         (dx.jeffreys_divergence, lambda p, q: tb.normal_kl(p, q) + tb.normal_kl(q, p), normals),
         (dx.bhattacharyya_distance, lambda p, q: _normal_renyi(p, q, 0.5) / 2, normals),
-        (dx.hellinger_distance, lambda p, q: jnp.sqrt(squared(p, q) + 1e-12), normals),
+        (dx.hellinger_distance, lambda p, q: jnp.sqrt(squared(p, q)), apart),
         (
             dx.chi_squared_divergence,
             lambda p, q: jnp.expm1(_normal_renyi(p, q, 2)),
